@@ -1,0 +1,79 @@
+"""What a device is and what it can do."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+DeviceKind = Literal["discrete", "integrated", "virtual", "cpu", "simulated"]
+Place = tuple[int, int]
+"""A row and a column of a matrix."""
+
+
+@dataclass(frozen=True)
+class ElementOrder:
+    """Which elements of a cooperative matrix each lane holds.
+
+    Element `e` of a lane is at `elements[e]`, plus `lane_bits[b]` for every bit `b` set in the
+    lane's id. A bit that adds (0, 0) makes its lanes copies of others.
+    """
+
+    lane_bits: tuple[Place, ...]
+    elements: tuple[Place, ...]
+
+    def place(self, lane: int, element: int) -> Place:
+        """The row and column of one element of one lane."""
+        steps = [step for bit, step in enumerate(self.lane_bits) if lane >> bit & 1]
+        steps.append(self.elements[element])
+        return sum(row for row, _ in steps), sum(column for _, column in steps)
+
+
+@dataclass(frozen=True)
+class FragmentOrders:
+    """The element orders of the three matrices in `sum += a @ b`."""
+
+    a: ElementOrder
+    b: ElementOrder
+    sum: ElementOrder
+
+
+@dataclass(frozen=True)
+class MatrixTile:
+    """A shape the matrix cores multiply: f16 [m, k] by f16 [k, n], into f32 sums."""
+
+    m: int
+    n: int
+    k: int
+    orders: FragmentOrders | None = None
+    """Back ends leave this empty; the runtime fills it in by probing."""
+
+
+@dataclass(frozen=True)
+class Caps:
+    """A device's identity, limits and features. The defaults are what Vulkan guarantees."""
+
+    name: str
+    interface: str  # "vulkan" or "sim"
+    kind: DeviceKind
+    vendor: str  # "nvidia", "amd", "intel", "apple" or "other"
+    driver: str
+    memory_bytes: int
+    multiprocessors: int | None = None  # None where the driver does not tell
+
+    max_buffer_bytes: int = 1 << 30
+    max_binding_bytes: int = 128 << 20
+    binding_alignment: int = 256
+    max_bindings: int = 4
+    max_shared_bytes: int = 16 << 10
+    max_invocations: int = 128  # in one workgroup, all along x
+    max_grid: int = 65535  # workgroups along any one axis
+
+    subgroup_size: int | None = None
+    """The usual number of lanes; None without subgroup arithmetic and shuffles."""
+    pinnable_sizes: tuple[int, ...] = ()
+    """The sizes a program may require, and then gets in full subgroups."""
+    max_subgroups: int = 0
+    """The most subgroups in a workgroup whose program requires a size."""
+    f16: bool = False  # arithmetic, and 16-bit values in buffers
+    f16_subnormals: bool = False  # a program may ask that they are not flushed
+    int8_dot: bool = False
+    tiles: tuple[MatrixTile, ...] = ()
+    """Cooperative-matrix shapes, which need `f16` and `subgroup_size` in `pinnable_sizes`."""

@@ -1,0 +1,52 @@
+"""Every error derives from `Error` and from the built-in that a caller would catch."""
+
+
+class Error(Exception):
+    """The base of every error that anygemm raises."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument or setting has a wrong shape, type or value."""
+
+
+class IndexingError(Error, IndexError):
+    """An index does not fit the tensor."""
+
+
+class KernelError(Error, ValueError):
+    """The kernel that was asked for cannot run this product on this device."""
+
+
+class SizeError(Error, ValueError):
+    """An operand passes a limit of the device that no splitting gets around."""
+
+
+class FormatError(Error, ValueError):
+    """A file is damaged, or holds something that anygemm cannot read."""
+
+
+class MissingFileError(Error, FileNotFoundError):
+    """A file does not exist."""
+
+
+class UnreadableFileError(Error, OSError):
+    """A file exists, and the system refuses to open it."""
+
+
+class MissingTensorError(Error, KeyError):
+    """A file has no tensor of that name."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would print the message in quotes
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """The device has too little free memory."""
+
+
+class DeviceError(Error, RuntimeError):
+    """A device is missing, closed or failing."""
+
+
+class DeviceLostError(DeviceError):
+    """The driver gave the device up; what it held is gone."""

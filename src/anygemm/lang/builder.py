@@ -1,0 +1,178 @@
+"""Tracing: a program's memory, variables and control flow.
+
+with Builder("double", invocations=64) as b:
+    numbers, count = b.buffer("numbers", f32, writable=True), b.param("count")
+    with loop(b.invocation, count, 64) as i:
+        numbers[i] = numbers[i] * 2
+program = b.program
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Generic, TypeVar
+
+from anygemm.lang.ir import Array, BufferSlot, Builtin, MatrixAccess, Op, Program
+from anygemm.lang.matrices import Matrix
+from anygemm.lang.types import MatrixType, Type, boolean, u32
+from anygemm.lang.values import Index, Operand, Value, emit, open_blocks, typed
+
+Held = TypeVar("Held", Value, Matrix)
+
+
+class Var(Generic[Held]):
+    """A variable: the way to carry a value round a loop or out of a branch."""
+
+    def __init__(self, first: Held) -> None:
+        self._wrap: type[Held] = type(first)
+        self._op = emit("var", first.type, first.op)
+
+    @property
+    def value(self) -> Held:
+        return self._wrap(emit("get", self._op.type, self._op))
+
+    @value.setter
+    def value(self, new: Held) -> None:
+        if new.type != self._op.type:
+            raise TypeError(f"expected {self._op.type}, got {new.type}")
+        emit("set", None, self._op, new.op)
+
+
+class Memory:
+    """A storage buffer or a shared array, indexed in elements."""
+
+    def __init__(self, array: Array, writable: bool) -> None:
+        self._array, self._writable = array, writable
+
+    def view(self, element: Type) -> Memory:
+        """The same buffer with another element type, for wider or narrower accesses."""
+        if self._array.binding is None:
+            raise TypeError("shared memory has one element type")
+        return Memory(replace(self._array, element=element), self._writable)
+
+    def __getitem__(self, index: Index) -> Value:
+        return Value(emit("load", self._array.element, typed(index, u32).op, attr=self._array))
+
+    def __setitem__(self, index: Index, value: Operand) -> None:
+        self._write("store", index, value)
+
+    def atomic_and(self, index: Index, bits: Value) -> None:
+        self._write("atomic_and", index, bits)
+
+    def atomic_or(self, index: Index, bits: Value) -> None:
+        self._write("atomic_or", index, bits)
+
+    def load_matrix(
+        self, of: MatrixType, index: Index, stride: Index, *, column_major: bool = False
+    ) -> Matrix:
+        place = typed(index, u32).op, typed(stride, u32).op
+        return Matrix(emit("matrix_load", of, *place, attr=MatrixAccess(self._array, column_major)))
+
+    def store_matrix(
+        self, matrix: Matrix, index: Index, stride: Index, *, column_major: bool = False
+    ) -> None:
+        self._require_writable()
+        place = typed(index, u32).op, typed(stride, u32).op
+        emit("matrix_store", None, *place, matrix.op, attr=MatrixAccess(self._array, column_major))
+
+    def _write(self, name: str, index: Index, value: Operand) -> None:
+        self._require_writable()
+        args = typed(index, u32).op, typed(value, self._array.element).op
+        emit(name, None, *args, attr=self._array)
+
+    def _require_writable(self) -> None:
+        if not self._writable:
+            raise TypeError(f"buffer `{self._array.name}` is read-only")
+
+
+class Builder:
+    """Collects one program. Inside its `with` block, operations on values are traced into it."""
+
+    def __init__(
+        self,
+        name: str,
+        invocations: int,
+        *,
+        subgroup_size: int | None = None,
+        f16_subnormals: bool = False,
+    ) -> None:
+        self.program = Program(name, invocations, subgroup_size, f16_subnormals, (), (), (), [])
+
+    def __enter__(self) -> Builder:
+        self._outer = open_blocks.set([self.program.body])
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        open_blocks.reset(self._outer)
+
+    def buffer(self, name: str, element: Type, *, writable: bool = False) -> Memory:
+        """Declare the next storage buffer."""
+        slots = self.program.buffers
+        self.program = replace(self.program, buffers=(*slots, BufferSlot(name, writable)))
+        return Memory(Array(name, element, binding=len(slots)), writable)
+
+    def shared(self, name: str, element: Type, length: int) -> Memory:
+        array = Array(name, element, length=length)
+        self.program = replace(self.program, shared=(*self.program.shared, array))
+        return Memory(array, writable=True)
+
+    def param(self, name: str) -> Value:
+        """A u32 given with each dispatch; asking for a name again gives the same one."""
+        if name not in self.program.params:
+            self.program = replace(self.program, params=(*self.program.params, name))
+        return Value(emit("param", u32, attr=self.program.params.index(name)))
+
+    @property
+    def invocation(self) -> Value:
+        """The index within the workgroup, which has no fixed relation to `lane`."""
+        return _builtin("invocation")
+
+    @property
+    def workgroup(self) -> tuple[Value, Value, Value]:
+        return _builtin("workgroup_x"), _builtin("workgroup_y"), _builtin("workgroup_z")
+
+    @property
+    def subgroup(self) -> Value:
+        return _builtin("subgroup")
+
+    @property
+    def lane(self) -> Value:
+        return _builtin("lane")
+
+    @property
+    def subgroup_size(self) -> Value:
+        return _builtin("subgroup_size")
+
+
+def _builtin(name: Builtin) -> Value:
+    return Value(emit("builtin", u32, attr=name))
+
+
+@contextmanager
+def _inside(op: Op) -> Iterator[None]:
+    op.block = []
+    open_blocks.get().append(op.block)
+    try:
+        yield
+    finally:
+        open_blocks.get().pop()
+
+
+@contextmanager
+def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
+    """A loop that runs on the device and is never unrolled; Python's `for` unrolls."""
+    op = emit("loop", u32, *(typed(bound, u32).op for bound in (start, stop, step)))
+    with _inside(op):
+        yield Value(op)
+
+
+@contextmanager
+def when(condition: Value) -> Iterator[None]:
+    with _inside(emit("if", None, typed(condition, boolean).op)):
+        yield
+
+
+def barrier() -> None:
+    emit("barrier", None)
