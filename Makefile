@@ -1,0 +1,40 @@
+# `make demo` and `make test` set up all that they need, in .venv and .drivers.
+
+PYTHON ?= python3
+BIN := .venv/bin
+PACKAGES := .venv/installed
+DRIVERS := .drivers/installed
+
+.PHONY: demo test lint setup clean
+
+# The software driver is added to the machine's own, and anygemm prefers a GPU to it.
+demo: setup
+	VK_ADD_DRIVER_FILES="$(CURDIR)/.drivers/lavapipe.json" \
+	LD_LIBRARY_PATH="$(CURDIR)/.drivers/loader$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}" \
+	$(BIN)/anygemm demo
+
+# To test on the machine's own GPU: make test PYTEST_ARGS=--gpu
+test: setup lint
+	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
+
+lint: $(PACKAGES)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src
+	$(BIN)/lint-imports
+
+setup: $(PACKAGES) $(DRIVERS)
+
+$(PACKAGES): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or \
+	sys.exit("anygemm needs Python 3.11 or later; name one with make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	touch $@
+
+$(DRIVERS): scripts/install_drivers.py | $(PACKAGES)
+	$(BIN)/python scripts/install_drivers.py .drivers
+	touch $@
+
+clean:
+	rm -rf .venv .drivers
