@@ -59,10 +59,10 @@ class Memory:
         self._write("store", index, value)
 
     def atomic_and(self, index: Index, bits: Value) -> None:
-        self._write("atomic_and", index, bits)
+        self._atomic("atomic_and", index, bits)
 
     def atomic_or(self, index: Index, bits: Value) -> None:
-        self._write("atomic_or", index, bits)
+        self._atomic("atomic_or", index, bits)
 
     def load_matrix(
         self, of: MatrixType, index: Index, stride: Index, *, column_major: bool = False
@@ -76,6 +76,11 @@ class Memory:
         self._require_writable()
         place = typed(index, u32).op, typed(stride, u32).op
         emit("matrix_store", None, *place, matrix.op, attr=MatrixAccess(self._array, column_major))
+
+    def _atomic(self, name: str, index: Index, bits: Value) -> None:
+        if self._array.binding is None or self._array.element != u32:
+            raise TypeError(f"`{name}` needs a buffer of u32")
+        self._write(name, index, bits)
 
     def _write(self, name: str, index: Index, value: Operand) -> None:
         self._require_writable()
@@ -115,6 +120,8 @@ class Builder:
 
     def shared(self, name: str, element: Type, length: int) -> Memory:
         array = Array(name, element, length=length)
+        if array in self.program.shared:  # equal arrays would be the same memory
+            raise ValueError(f"shared array `{name}` is declared twice")
         self.program = replace(self.program, shared=(*self.program.shared, array))
         return Memory(array, writable=True)
 

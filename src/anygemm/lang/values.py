@@ -115,7 +115,7 @@ class Value:
 
     def bitcast(self, target: Type) -> Value:
         """The same bits in another type."""
-        if target.nbytes != self.type.nbytes:
+        if target.nbytes != self.type.nbytes or "bool" in (target.kind, self.type.kind):
             raise TypeError(f"cannot bitcast {self.type} to {target}")
         return self if target == self.type else Value(emit("bitcast", target, self.op))
 
@@ -156,6 +156,8 @@ def typed(operand: Operand, target: Type) -> Value:
 
 def _unify(operands: Sequence[Operand]) -> tuple[Type, list[Op]]:
     types = [operand.type for operand in operands if isinstance(operand, Value)]
+    if not types:
+        raise TypeError("Python numbers alone have no type: use `typed`")
     widest = max(types, key=lambda candidate: candidate.width)
     return widest, [typed(operand, widest).op for operand in operands]
 
@@ -178,7 +180,12 @@ def _compare(name: str, a: Operand, b: Operand) -> Value:
 
 
 def vector(components: Sequence[Value]) -> Value:
+    """Two or four scalars as a vector; one scalar as itself."""
     scalar = components[0].type.scalar
+    if len(components) == 1:
+        return typed(components[0], scalar)
+    if len(components) not in (2, 4):
+        raise TypeError(f"a vector has two or four components, not {len(components)}")
     args = [typed(component, scalar).op for component in components]
     return Value(emit("vector", Type(scalar.kind, len(args)), *args))
 
