@@ -6,6 +6,7 @@ from anygemm.backends.simulator.workgroups import Scalars
 
 _ALL_BITS = np.arange(1 << 16, dtype=np.uint16)
 _FLUSHED = np.where(_ALL_BITS & 0x7C00, _ALL_BITS, _ALL_BITS & 0x8000).view(np.float16)
+_BELOW_F32, _HALFWAY = np.uint64((1 << 29) - 1), np.uint64(1 << 28)  # f64 has 29 more digits
 
 
 class Halves:
@@ -36,15 +37,16 @@ def fma_in_f64(a: Scalars, b: Scalars, c: Scalars) -> Scalars:
 
 def fma_f32(a: Scalars, b: Scalars, c: Scalars) -> Scalars:
     """`a * b + c`, rounded once (unless the result is subnormal, which a GPU may flush anyway)."""
-    product = np.multiply(a, b, dtype=np.float64)  # exact
-    total: Scalars = product + c
+    product = a.astype(np.float64) * b.astype(np.float64)  # exact
+    addend = c.astype(np.float64)
+    total: Scalars = product + addend
     # Rounding twice errs only where the first lands halfway between two f32. There, recover what
     # it dropped (Knuth's two-sum) and step that way.
-    halfway = (total.view(np.uint64) & 0x1FFFFFFF) == 0x10000000
-    if halfway.any():
-        x, y = (np.broadcast_to(term, total.shape)[halfway] for term in (product, c))
-        rounded = total[halfway]
-        y_kept = rounded - x
-        dropped = (x - (rounded - y_kept)) + (y - y_kept)
-        total[halfway] = np.where(dropped == 0, rounded, np.nextafter(rounded, dropped * np.inf))
+    halfway = (total.view(np.uint64) & _BELOW_F32) == _HALFWAY
+    if np.count_nonzero(halfway):
+        kept = total - product
+        dropped = (product - (total - kept)) + (addend - kept)
+        inexact = halfway & (dropped != 0)
+        if np.count_nonzero(inexact):
+            total[inexact] = np.nextafter(total[inexact], dropped[inexact] * np.inf)
     return total.astype(np.float32)

@@ -48,7 +48,7 @@ class Memory:
         self.each_invocation = groups.seating.invocation.astype(np.int32)
         self.each_subgroup = groups.seating.subgroup.astype(np.int32) + groups.seating.invocations
         self._rows = np.arange(groups.count).reshape(-1, 1, 1)
-        # By identity, since two shared arrays may have the same name, type and length.
+        # By identity, since hashing an `Array` would cost more than a small access.
         self._shared = {
             id(a): np.zeros((groups.count, a.length), opaque(a.element)) for a in shared
         }
