@@ -1,0 +1,97 @@
+"""An open GGUF model, whether it is one file or several shards."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygemm.core.errors import ArgumentError, MissingTensorError
+from anygemm.gguf_file.container import Container
+from anygemm.gguf_file.shards import read_shards
+from anygemm.gguf_file.tensors import TensorInfo
+from anygemm.ops import weights
+from anygemm.runtime.device import Device
+from anygemm.runtime.weight import Weight
+
+
+def open_gguf(path: str | os.PathLike[str]) -> "GgufFile":
+    """Opens a GGUF file, or a split model by any of its shards. No tensor is read until used."""
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
+        raise ArgumentError(f"open_gguf takes the path of a .gguf file, and got {path!r:.60}.")
+    return GgufFile(Path(os.fsdecode(path)))
+
+
+class _Tensors(dict[str, TensorInfo]):
+    """Answers a name that is not there with the nearest ones that are."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def __missing__(self, name: object) -> TensorInfo:
+        close = difflib.get_close_matches(str(name), self, n=3)
+        hint = f"Did you mean {' or '.join(map(repr, close))}? " if close else ""
+        raise MissingTensorError(
+            f"{self._path} has no tensor {name!r}. {hint}`anygemm inspect` lists them all."
+        )
+
+
+class GgufFile:
+    """Made by `open_gguf`. Its metadata, its table and all that it returned outlive `close`."""
+
+    def __init__(self, path: Path) -> None:
+        shards = read_shards(path)
+        self._path = path
+        self._metadata = shards[0].metadata
+        self._tensors = _Tensors(path)
+        for shard in shards:
+            self._tensors.update((name, entry.info) for name, entry in shard.entries.items())
+        self._shard_of: dict[str, Container] | None = {
+            name: shard for shard in shards for name in shard.entries
+        }
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """The header's keys, with plain Python numbers, strings and lists as values."""
+        return self._metadata
+
+    @property
+    def tensors(self) -> Mapping[str, TensorInfo]:
+        """Every tensor by name, in the file's order."""
+        return MappingProxyType(self._tensors)
+
+    def raw(self, name: str) -> NDArray[np.uint8]:
+        """The tensor's bytes as [..., row_bytes]: a read-only view of the file, not a copy."""
+        if self._shard_of is None:
+            raise ArgumentError(
+                f"{self._path} is closed. Read {name!r} inside the `with` block, or open it again."
+            )
+        if not isinstance(name, str):
+            raise ArgumentError(f"A tensor is asked for by its name, and {name!r:.60} is not one.")
+        info = self._tensors[name]
+        return self._shard_of[info.name].raw(name)
+
+    def weight(
+        self, name: str, device: Device | str | None = None, layout: str | None = None
+    ) -> Weight:
+        """Uploads the tensor to `device`, still quantised, for use with `linear`."""
+        raw, info = self.raw(name), self._tensors[name]
+        return weights.weight(raw, info.format, info.shape, device=device, layout=layout)
+
+    def close(self) -> None:
+        """Lets go of the file, which is unmapped as soon as no view from `raw` is left."""
+        self._shard_of = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = "closed" if self._shard_of is None else "open"
+        return f"<GgufFile {str(self._path)!r}, {len(self._tensors)} tensors, {state}>"
