@@ -1,0 +1,139 @@
+"""One open Vulkan device, behind the `Backend` interface."""
+
+import atexit
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from anygemm.backends.base import Binding, Bytes
+from anygemm.backends.vulkan.device import Device
+from anygemm.backends.vulkan.launches import Binder, Launch
+from anygemm.backends.vulkan.memory import Buffer, Memory
+from anygemm.backends.vulkan.physical import PhysicalDevice
+from anygemm.backends.vulkan.pipelines import Compiler, Pipeline
+from anygemm.backends.vulkan.queue import Queue
+from anygemm.backends.vulkan.replays import Recorder, Replay
+from anygemm.backends.vulkan.staging import Staging
+from anygemm.core.errors import Error
+from anygemm.lang import Program
+
+
+class VulkanBackend:
+    """See `Backend` for what each operation promises.
+
+    A device still open at exit is closed then, as a driver's threads must not outlive its static
+    data. The lock keeps that from happening in the middle of a daemon thread's call.
+    """
+
+    def __init__(self, physical: PhysicalDevice) -> None:
+        self.caps = physical.caps
+        self._lock = threading.RLock()
+        self._process = os.getpid()
+        self._device = device = Device(physical)
+        try:
+            self._queue = Queue(device)
+            self._memory = Memory(device, self._queue)
+            self._staging = Staging(device, self._queue)
+            self._recorder = Recorder(device, self._queue)
+        except BaseException:
+            device.close()
+            raise
+        self._compiler = Compiler(device)
+        self._binder = Binder(device)
+        atexit.register(self.close)
+
+    def allocate(self, nbytes: int) -> Buffer:
+        with self._lock:
+            self._device.require_usable()
+            return self._memory.allocate(nbytes)
+
+    def free(self, buffer: Buffer) -> None:
+        with self._lock:
+            if not (self._device.closed or self._device.lost):
+                self._memory.free(buffer)
+                self._tidy()
+
+    def write(self, buffer: Buffer, offset: int, data: Bytes) -> None:
+        with self._lock:
+            self._device.require_usable()
+            self._staging.upload(buffer, offset, data)
+
+    def read(self, buffer: Buffer, offset: int, into: Bytes) -> None:
+        with self._lock:
+            self._device.require_usable()
+            self._staging.download(buffer, offset, into)
+            self._tidy()
+
+    def compile(self, program: Program) -> Pipeline:
+        return self._compiler.compile(program)
+
+    def statistics(self, pipeline: Pipeline) -> Mapping[str, int | float]:
+        with self._lock:
+            self._device.require_usable()
+            return self._compiler.statistics(pipeline)
+
+    def bind(
+        self,
+        pipeline: Pipeline,
+        bindings: Sequence[Binding],
+        params: Sequence[int],
+        grid: tuple[int, int, int],
+    ) -> Launch:
+        with self._lock:
+            self._device.require_usable()
+            self._device.collect()
+            return self._binder.bind(pipeline, bindings, params, grid)
+
+    def run(self, launches: Sequence[Launch]) -> None:
+        with self._lock:
+            self._device.require_usable()
+            self._queue.dispatch(launches)
+
+    def flush(self) -> None:
+        with self._lock:
+            self._device.require_usable()
+            self._queue.flush()
+            self._tidy()
+
+    def record(self, batches: Sequence[Sequence[Launch]]) -> Replay:
+        with self._lock:
+            self._device.require_usable()
+            return self._recorder.record(batches)
+
+    def replay(self, replay: Replay) -> None:
+        with self._lock:
+            self._device.require_usable()
+            self._recorder.replay(replay)
+
+    def time(self, replay: Replay) -> float:
+        with self._lock:
+            self._device.require_usable()
+            return self._recorder.time(replay)
+
+    def synchronize(self) -> None:
+        with self._lock:
+            self._device.require_usable()
+            self._queue.synchronize()
+            self._tidy()
+
+    def close(self) -> None:
+        if os.getpid() != self._process:
+            return  # a forked child has none of the driver's threads, and would wait for ever
+        with self._lock:
+            device = self._device
+            if device.closed:
+                return
+            if not device.lost:
+                with suppress(Error):
+                    self._queue.synchronize()
+            device.closed = True
+            atexit.unregister(self.close)
+            self._compiler.wait_until_idle()
+            self._staging.abandon()
+            device.close()
+            self._queue.abandon()
+
+    def _tidy(self) -> None:
+        self._device.collect()
+        self._memory.trim()

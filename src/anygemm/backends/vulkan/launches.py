@@ -1,0 +1,153 @@
+"""Dispatches prepared down to the arguments of their commands, so that running one is cheap."""
+
+import ctypes
+from collections.abc import Sequence
+
+from anygemm.backends.base import Binding
+from anygemm.backends.vulkan import _generated as vk
+from anygemm.backends.vulkan.conventions import array
+from anygemm.backends.vulkan.device import Device
+from anygemm.backends.vulkan.hazards import Footprint
+from anygemm.backends.vulkan.pipelines import Pipeline
+from anygemm.backends.vulkan.ranges import include
+from anygemm.core.errors import ArgumentError
+
+_SETS_PER_POOL = 128
+_COMPUTE = vk.PIPELINE_BIND_POINT_COMPUTE
+
+
+class Launch:
+    """One dispatch. The queue holds it while it runs, so its descriptor set dies unused."""
+
+    __slots__ = (
+        "_idle_sets", "_pipeline", "_set", "descriptor_args", "footprint", "grid_args",
+        "param_args", "pipeline_args",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        descriptor_set: int,
+        idle_sets: list[int],
+        params: Sequence[int],
+        grid: tuple[int, int, int],
+        footprint: Footprint,
+    ) -> None:
+        self._pipeline, self._set, self._idle_sets = pipeline, descriptor_set, idle_sets
+        self.footprint = footprint
+        sets = ctypes.pointer(ctypes.c_uint64(descriptor_set))
+        self.pipeline_args = _COMPUTE, pipeline.handle
+        self.descriptor_args = _COMPUTE, pipeline.layout, 0, 1, sets, 0, None
+        words = bytes(array(ctypes.c_uint32, params))
+        self.param_args = (
+            (pipeline.layout, vk.SHADER_STAGE_COMPUTE_BIT, 0, len(words), words) if words else ()
+        )
+        self.grid_args = grid
+
+    def __del__(self) -> None:
+        self._idle_sets.append(self._set)
+
+
+class _DescriptorSets:
+    """The sets of one layout, which are rewritten rather than freed."""
+
+    def __init__(self, device: Device, layout: int, buffers: int) -> None:
+        self._device, self._layout, self._buffers = device, layout, buffers
+        self.idle: list[int] = []
+        self._parts = [vk.DescriptorBufferInfo() for _ in range(buffers)]
+        writes = [
+            vk.WriteDescriptorSet(
+                dstBinding=binding,
+                descriptorCount=1,
+                descriptorType=vk.DESCRIPTOR_TYPE_STORAGE_BUFFER,
+                pBufferInfo=ctypes.pointer(part),
+            )
+            for binding, part in enumerate(self._parts)
+        ]
+        self._write_array = array(vk.WriteDescriptorSet, writes)
+        self._writes = list(self._write_array)  # views of the array
+
+    def take(self, parts: Sequence[tuple[int, int, int]]) -> int:
+        """A set that points at these: each a `VkBuffer`, an offset and a size."""
+        if not self.idle:
+            self._add_pool()
+        descriptor_set = self.idle.pop()
+        for write, info, part in zip(self._writes, self._parts, parts, strict=True):
+            write.dstSet = descriptor_set
+            info.buffer, info.offset, info.range = part
+        device = self._device
+        device.calls.vkUpdateDescriptorSets(device.handle, len(parts), self._write_array, 0, None)
+        return descriptor_set
+
+    def _add_pool(self) -> None:
+        device, calls, doing = self._device, self._device.calls, "making descriptor sets"
+        size = vk.DescriptorPoolSize(
+            vk.DESCRIPTOR_TYPE_STORAGE_BUFFER, _SETS_PER_POOL * max(1, self._buffers)
+        )
+        info = vk.DescriptorPoolCreateInfo(
+            maxSets=_SETS_PER_POOL, poolSizeCount=1, pPoolSizes=ctypes.pointer(size)
+        )
+        pool = device.create(
+            calls.vkCreateDescriptorPool, calls.vkDestroyDescriptorPool, info, doing
+        )
+        request = vk.DescriptorSetAllocateInfo(
+            descriptorPool=pool.handle,
+            descriptorSetCount=_SETS_PER_POOL,
+            pSetLayouts=array(ctypes.c_uint64, [self._layout] * _SETS_PER_POOL),
+        )
+        sets = (ctypes.c_uint64 * _SETS_PER_POOL)()
+        device.check(calls.vkAllocateDescriptorSets(device.handle, request, sets), doing)
+        self.idle.extend(sets)
+
+
+class Binder:
+    """Makes launches, and refuses those that would fault the device."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._caps = device, device.physical.caps
+        self._sets: dict[int, _DescriptorSets] = {}
+
+    def bind(
+        self,
+        pipeline: Pipeline,
+        bindings: Sequence[Binding],
+        params: Sequence[int],
+        grid: tuple[int, int, int],
+    ) -> Launch:
+        self._check(pipeline, bindings, params, grid)
+        footprint, parts = Footprint([], []), []
+        for (buffer, offset, size), writable in zip(bindings, pipeline.writable, strict=True):
+            handle, start, address = buffer.locate(offset, size)
+            parts.append((handle, start, size))
+            include(footprint.touched, address, address + size)
+            if writable:
+                include(footprint.written, address, address + size)
+        if (sets := self._sets.get(len(parts))) is None:
+            sets = _DescriptorSets(self._device, pipeline.set_layout, len(parts))
+            self._sets[len(parts)] = sets
+        return Launch(pipeline, sets.take(parts), sets.idle, params, grid, footprint)
+
+    def _check(
+        self,
+        pipeline: Pipeline,
+        bindings: Sequence[Binding],
+        params: Sequence[int],
+        grid: tuple[int, int, int],
+    ) -> None:
+        caps = self._caps
+        if (len(bindings), len(params)) != (len(pipeline.writable), pipeline.param_count):
+            raise ArgumentError(
+                f"`{pipeline.name}` takes {len(pipeline.writable)} buffers and "
+                f"{pipeline.param_count} parameters, not {len(bindings)} and {len(params)}."
+            )
+        if params and not 0 <= min(params) <= max(params) < 1 << 32:
+            raise ArgumentError(f"The parameters of `{pipeline.name}` pass 32 bits: {params}.")
+        if not 0 <= min(grid) <= max(grid) <= caps.max_grid:
+            raise ArgumentError(f"The grid {grid} passes {caps.max_grid} workgroups on an axis.")
+        for _, offset, size in bindings:
+            if offset % caps.binding_alignment or not 0 < size <= caps.max_binding_bytes:
+                raise ArgumentError(
+                    f"`{pipeline.name}` binds {size:,} bytes at {offset:,}. A binding starts at a "
+                    f"multiple of {caps.binding_alignment} and has 1 to "
+                    f"{caps.max_binding_bytes:,} bytes."
+                )

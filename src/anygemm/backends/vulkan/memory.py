@@ -1,0 +1,185 @@
+"""Device memory: buffers are ranges of a few large chunks, since drivers ration allocations."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+from anygemm.backends.vulkan import _generated as vk
+from anygemm.backends.vulkan import heaps
+from anygemm.backends.vulkan.device import Device
+from anygemm.backends.vulkan.queue import Queue
+from anygemm.backends.vulkan.ranges import RangeAllocator
+from anygemm.core.errors import ArgumentError, OutOfMemoryError, SizeError
+
+ALIGNMENT = 256
+"""The most that Vulkan lets a device demand of a binding's offset or of a flushed range."""
+
+_MAX_CHUNK_BYTES = 256 << 20
+_USAGE = (
+    vk.BUFFER_USAGE_STORAGE_BUFFER_BIT
+    | vk.BUFFER_USAGE_TRANSFER_SRC_BIT
+    | vk.BUFFER_USAGE_TRANSFER_DST_BIT
+)
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+class Allocation:
+    """One `VkBuffer` that covers one `VkDeviceMemory`."""
+
+    def __init__(
+        self,
+        device: Device,
+        nbytes: int,
+        choose: Callable[[Sequence[heaps.MemoryType], int], heaps.MemoryType],
+    ) -> None:
+        calls, doing = device.calls, f"allocating {nbytes:,} bytes"
+        with ExitStack() as undo:
+            info = vk.BufferCreateInfo(size=nbytes, usage=_USAGE)
+            buffer = device.create(calls.vkCreateBuffer, calls.vkDestroyBuffer, info, doing)
+            undo.callback(buffer.destroy)
+            needs = vk.MemoryRequirements()
+            calls.vkGetBufferMemoryRequirements(device.handle, buffer.handle, ctypes.byref(needs))
+            self.type = choose(device.physical.memory_types, needs.memoryTypeBits)
+            request = vk.MemoryAllocateInfo(
+                allocationSize=needs.size, memoryTypeIndex=self.type.number
+            )
+            memory = device.create(calls.vkAllocateMemory, calls.vkFreeMemory, request, doing)
+            undo.callback(memory.destroy)
+            bound = calls.vkBindBufferMemory(device.handle, buffer.handle, memory.handle, 0)
+            device.check(bound, doing)
+            self.destroy = undo.pop_all().close
+        self.buffer: int = buffer.handle
+        self.memory: int = memory.handle
+
+
+@dataclass(eq=False, slots=True)
+class Chunk:
+    allocation: Allocation
+    ranges: RangeAllocator
+    address: int  # of its first byte, in the space that hazards are tracked in
+    shared: bool  # or else made for one big buffer
+    last_use: int = 0  # once it is empty: the submission to wait for before releasing it
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    chunk: Chunk
+    offset: int
+    nbytes: int
+    freed: bool = False
+
+    def locate(self, offset: int, nbytes: int) -> tuple[int, int, int]:
+        """The `VkBuffer`, the offset in it and the address of a part, which must exist."""
+        if self.freed:
+            raise ArgumentError("The buffer has been freed. Allocate another.")
+        if not 0 <= offset <= offset + nbytes <= self.nbytes:
+            raise ArgumentError(
+                f"Bytes {offset:,} to {offset + nbytes:,} lie outside a buffer of {self.nbytes:,}."
+            )
+        start = self.offset + offset
+        return self.chunk.allocation.buffer, start, self.chunk.address + start
+
+
+class Memory:
+    """The chunks of one device."""
+
+    def __init__(self, device: Device, queue: Queue) -> None:
+        self._device, self._queue = device, queue
+        self._caps = caps = device.physical.caps
+        self._chunk_bytes = aligned(min(_MAX_CHUNK_BYTES, caps.memory_bytes // 32))
+        self._chunks: list[Chunk] = []
+        self._empty: list[Chunk] = []
+        self._next_address = 0
+
+    def allocate(self, nbytes: int) -> Buffer:
+        caps = self._caps
+        if nbytes <= 0:
+            raise ArgumentError(f"A buffer needs a positive size, not {nbytes}.")
+        if nbytes > caps.memory_bytes:
+            raise self._out_of_memory(nbytes)
+        if nbytes > caps.max_buffer_bytes:
+            raise SizeError(
+                f"A buffer of {nbytes:,} bytes passes the limit of {caps.name}, which is "
+                f"{caps.max_buffer_bytes:,}. Split the tensor."
+            )
+        buffer = self._take(nbytes, self._chunks) or self._grow(nbytes)
+        if buffer.chunk in self._empty:
+            self._empty.remove(buffer.chunk)
+        return buffer
+
+    def free(self, buffer: Buffer) -> None:
+        if buffer.freed:
+            return
+        buffer.freed, chunk = True, buffer.chunk
+        chunk.ranges.give_back(buffer.offset, aligned(buffer.nbytes))
+        if not chunk.ranges.used:
+            chunk.last_use = self._queue.latest
+            self._empty.append(chunk)
+
+    def trim(self, keep_spare: bool = True) -> None:
+        """Release the empty chunks whose work is done.
+
+        One shared chunk is spared, or a loop over one temporary would allocate in every round.
+        """
+        for chunk in self._empty[:]:
+            if keep_spare and chunk.shared:
+                keep_spare = False
+            elif chunk.last_use <= self._queue.completed:
+                self._empty.remove(chunk)
+                self._chunks.remove(chunk)
+                chunk.allocation.destroy()
+
+    def _take(self, nbytes: int, chunks: Sequence[Chunk]) -> Buffer | None:
+        length = aligned(nbytes)
+        for chunk in chunks:
+            # A small buffer in a big one's chunk would keep all of it from being released.
+            suits = chunk.shared or length >= chunk.ranges.size * 7 // 8
+            if suits and (offset := chunk.ranges.take(length)) is not None:
+                return Buffer(chunk, offset, nbytes)
+        return None
+
+    def _grow(self, nbytes: int) -> Buffer:
+        length = aligned(nbytes)
+        shared = length <= self._chunk_bytes // 2
+        size = self._chunk_bytes if shared else length
+        self._queue.poll()
+        self.trim()
+        chunk = self._new_chunk(size, shared)
+        if chunk is None:
+            self._queue.synchronize()
+            self.trim(keep_spare=False)
+            while (chunk := self._new_chunk(size, shared)) is None:
+                if size == length:
+                    raise self._out_of_memory(nbytes)
+                size = max(length, aligned(size // 2))
+        buffer = self._take(nbytes, [chunk])
+        assert buffer is not None
+        return buffer
+
+    def _new_chunk(self, size: int, shared: bool) -> Chunk | None:
+        # Some drivers would go past the heap by spilling to host memory, at a tenth of the speed.
+        if size <= self._unclaimed():
+            with suppress(OutOfMemoryError):
+                allocation = Allocation(self._device, size, heaps.for_tensors)
+                chunk = Chunk(allocation, RangeAllocator(size), self._next_address, shared)
+                self._next_address += size
+                self._chunks.append(chunk)
+                return chunk
+        return None
+
+    def _unclaimed(self) -> int:
+        return self._caps.memory_bytes - sum(chunk.ranges.size for chunk in self._chunks)
+
+    def _out_of_memory(self, nbytes: int) -> OutOfMemoryError:
+        physical = self._device.physical
+        budget = physical.budget_left(heaps.for_tensors(physical.memory_types).heap)
+        free = self._unclaimed() if budget is None else min(budget, self._unclaimed())
+        free += sum(chunk.ranges.size - chunk.ranges.used for chunk in self._chunks)
+        return OutOfMemoryError(
+            f"{self._caps.name} is out of memory: {nbytes:,} bytes are needed in one piece, and "
+            f"{free:,} are free. Free some tensors, or use a smaller model or format."
+        )
