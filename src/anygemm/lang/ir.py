@@ -25,7 +25,7 @@ Values             arguments           attribute
   extract          vector or matrix    which component, or which of this lane's elements
   dot4             a, b                two u32, each four signed bytes; i32
   subgroup_add subgroup_max  a         scalars
-  subgroup_shuffle a, lane
+  subgroup_shuffle  a, lane
 
 Memory
   var              first value         a variable, set again each time control passes here

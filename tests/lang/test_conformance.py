@@ -1,0 +1,43 @@
+"""Every back end gives the IR the same meaning, and it is the one NumPy gives."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from functools import cache
+
+import pytest
+
+from anygemm.backends import simulator, vulkan
+from anygemm.backends.base import Backend
+from tests.lang.cases import CASES, Case, Runner
+
+ADAPTERS = {adapter.id: adapter for adapter in [*simulator.adapters(), *vulkan.adapters()]}
+
+
+@pytest.fixture(scope="module")
+def opened() -> Iterator[Callable[[str], Backend]]:
+    with ExitStack() as stack:
+        yield cache(lambda device: stack.enter_context(closing(ADAPTERS[device].open())))
+
+
+@pytest.mark.parametrize(
+    ("device", "case"),
+    [
+        pytest.param(device, case, id=f"{device}-{case.name}")
+        for device, adapter in ADAPTERS.items()
+        for case in CASES
+        if case.fits(adapter.caps)
+    ],
+)
+def test_case(opened: Callable[[str], Backend], device: str, case: Case) -> None:
+    case.check(Runner(opened(device)))
+
+
+@pytest.mark.parametrize("interface", ["sim", "vulkan"])
+def test_no_case_is_left_out(interface: str, pytestconfig: pytest.Config) -> None:
+    devices = [adapter.caps for adapter in ADAPTERS.values() if adapter.caps.interface == interface]
+    assert devices
+    left_out = {case.name for case in CASES if not any(map(case.fits, devices))}
+    if interface == "sim":
+        assert not left_out
+    elif not pytestconfig.getoption("--gpu"):  # a real GPU has what it has
+        assert left_out <= {"subnormal_halves"}  # lavapipe makes no promise about them
