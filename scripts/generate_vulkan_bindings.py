@@ -27,6 +27,16 @@ SCALARS = {
     "VkDeviceSize": "c_uint64",
 }
 
+UNCONVERTED = {
+    "vkCmdBindDescriptorSets",
+    "vkCmdBindPipeline",
+    "vkCmdDispatch",
+    "vkCmdPipelineBarrier",
+    "vkCmdPushConstants",
+}
+"""Called for every dispatch, so declared without argument types: converting more than doubles
+the cost of a call. A plain `int` then passes as 32 bits, and a handle must come as a C value."""
+
 HEADER = '''\
 # Written by scripts/generate_vulkan_bindings.py from Vulkan {version}. Do not edit.
 # ruff: noqa: E501
@@ -97,7 +107,8 @@ class Bindings:
                 table = "Device"
             returns_nothing = command.returnType == "void"
             types = ["None" if returns_nothing else self._named(command.returnType)]
-            types += [self._ctype(param) for param in command.params]
+            if name not in UNCONVERTED:
+                types += [self._ctype(param) for param in command.params]
             tables[table].append(
                 f"        self.{name}: Callable[..., {'None' if returns_nothing else 'int'}]"
                 f' = _command(find, b"{name}", {", ".join(types)})'

@@ -1246,50 +1246,6 @@ class WriteDescriptorSet(Tagged):
     )
 
 
-class BufferMemoryBarrier(Tagged):
-    __slots__ = ()
-    TAG = 44
-    _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
-        ("srcAccessMask", c.c_uint32),
-        ("dstAccessMask", c.c_uint32),
-        ("srcQueueFamilyIndex", c.c_uint32),
-        ("dstQueueFamilyIndex", c.c_uint32),
-        ("buffer", c.c_uint64),
-        ("offset", c.c_uint64),
-        ("size", c.c_uint64),
-    )
-
-
-class ImageSubresourceRange(c.Structure):
-    __slots__ = ()
-    _fields_ = (
-        ("aspectMask", c.c_uint32),
-        ("baseMipLevel", c.c_uint32),
-        ("levelCount", c.c_uint32),
-        ("baseArrayLayer", c.c_uint32),
-        ("layerCount", c.c_uint32),
-    )
-
-
-class ImageMemoryBarrier(Tagged):
-    __slots__ = ()
-    TAG = 45
-    _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
-        ("srcAccessMask", c.c_uint32),
-        ("dstAccessMask", c.c_uint32),
-        ("oldLayout", c.c_int32),
-        ("newLayout", c.c_int32),
-        ("srcQueueFamilyIndex", c.c_uint32),
-        ("dstQueueFamilyIndex", c.c_uint32),
-        ("image", c.c_uint64),
-        ("subresourceRange", ImageSubresourceRange),
-    )
-
-
 class CopyDescriptorSet(Tagged):
     __slots__ = ()
     TAG = 36
@@ -1336,12 +1292,12 @@ class DeviceCalls:
         self.vkAllocateMemory: Callable[..., int] = _command(find, b"vkAllocateMemory", c.c_int32, c.c_void_p, c.POINTER(MemoryAllocateInfo), c.c_void_p, c.POINTER(c.c_uint64))
         self.vkBeginCommandBuffer: Callable[..., int] = _command(find, b"vkBeginCommandBuffer", c.c_int32, c.c_void_p, c.POINTER(CommandBufferBeginInfo))
         self.vkBindBufferMemory: Callable[..., int] = _command(find, b"vkBindBufferMemory", c.c_int32, c.c_void_p, c.c_uint64, c.c_uint64, c.c_uint64)
-        self.vkCmdBindDescriptorSets: Callable[..., None] = _command(find, b"vkCmdBindDescriptorSets", None, c.c_void_p, c.c_int32, c.c_uint64, c.c_uint32, c.c_uint32, c.POINTER(c.c_uint64), c.c_uint32, c.POINTER(c.c_uint32))
-        self.vkCmdBindPipeline: Callable[..., None] = _command(find, b"vkCmdBindPipeline", None, c.c_void_p, c.c_int32, c.c_uint64)
+        self.vkCmdBindDescriptorSets: Callable[..., None] = _command(find, b"vkCmdBindDescriptorSets", None)
+        self.vkCmdBindPipeline: Callable[..., None] = _command(find, b"vkCmdBindPipeline", None)
         self.vkCmdCopyBuffer: Callable[..., None] = _command(find, b"vkCmdCopyBuffer", None, c.c_void_p, c.c_uint64, c.c_uint64, c.c_uint32, c.POINTER(BufferCopy))
-        self.vkCmdDispatch: Callable[..., None] = _command(find, b"vkCmdDispatch", None, c.c_void_p, c.c_uint32, c.c_uint32, c.c_uint32)
-        self.vkCmdPipelineBarrier: Callable[..., None] = _command(find, b"vkCmdPipelineBarrier", None, c.c_void_p, c.c_uint32, c.c_uint32, c.c_uint32, c.c_uint32, c.POINTER(MemoryBarrier), c.c_uint32, c.POINTER(BufferMemoryBarrier), c.c_uint32, c.POINTER(ImageMemoryBarrier))
-        self.vkCmdPushConstants: Callable[..., None] = _command(find, b"vkCmdPushConstants", None, c.c_void_p, c.c_uint64, c.c_uint32, c.c_uint32, c.c_uint32, c.c_void_p)
+        self.vkCmdDispatch: Callable[..., None] = _command(find, b"vkCmdDispatch", None)
+        self.vkCmdPipelineBarrier: Callable[..., None] = _command(find, b"vkCmdPipelineBarrier", None)
+        self.vkCmdPushConstants: Callable[..., None] = _command(find, b"vkCmdPushConstants", None)
         self.vkCmdResetQueryPool: Callable[..., None] = _command(find, b"vkCmdResetQueryPool", None, c.c_void_p, c.c_uint64, c.c_uint32, c.c_uint32)
         self.vkCmdWriteTimestamp: Callable[..., None] = _command(find, b"vkCmdWriteTimestamp", None, c.c_void_p, c.c_uint32, c.c_uint64, c.c_uint32)
         self.vkCreateBuffer: Callable[..., int] = _command(find, b"vkCreateBuffer", c.c_int32, c.c_void_p, c.POINTER(BufferCreateInfo), c.c_void_p, c.POINTER(c.c_uint64))

@@ -17,20 +17,20 @@ CommandBuffer = ctypes.c_void_p
 def _barrier(stages: int, writes: int, next_stages: int, next_access: int) -> tuple[object, ...]:
     """The arguments for one barrier on all memory, which no driver makes dearer than on buffers."""
     memory = vk.MemoryBarrier(srcAccessMask=writes, dstAccessMask=next_access)
-    return stages, next_stages, 0, 1, ctypes.pointer(memory), 0, None, 0, None
+    return stages, next_stages, 0, 1, ctypes.byref(memory), 0, None, 0, None
 
 
 _COMPUTE, _TRANSFER = vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT, vk.PIPELINE_STAGE_TRANSFER_BIT
 _SHADER_ACCESS = vk.ACCESS_SHADER_READ_BIT | vk.ACCESS_SHADER_WRITE_BIT
-_BARRIERS = {
-    Barrier.COMPUTE: _barrier(_COMPUTE, vk.ACCESS_SHADER_WRITE_BIT, _COMPUTE, _SHADER_ACCESS),
-    Barrier.FULL: _barrier(
+_BARRIERS: dict[Barrier, tuple[object, ...]] = {
+    "compute": _barrier(_COMPUTE, vk.ACCESS_SHADER_WRITE_BIT, _COMPUTE, _SHADER_ACCESS),
+    "full": _barrier(
         _COMPUTE | _TRANSFER,
         vk.ACCESS_SHADER_WRITE_BIT | vk.ACCESS_TRANSFER_WRITE_BIT,
         _COMPUTE | _TRANSFER,
         _SHADER_ACCESS | vk.ACCESS_TRANSFER_READ_BIT | vk.ACCESS_TRANSFER_WRITE_BIT,
     ),
-    Barrier.HOST: _barrier(
+    "host": _barrier(
         _TRANSFER, vk.ACCESS_TRANSFER_WRITE_BIT, vk.PIPELINE_STAGE_HOST_BIT, vk.ACCESS_HOST_READ_BIT
     ),
 }

@@ -5,8 +5,7 @@ serves a device. Ranges are physical, so a buffer that takes over freed memory w
 user of that memory like any other dependant.
 """
 
-from enum import Enum, auto
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from anygemm.backends.vulkan.ranges import Ranges, merge, overlap
 
@@ -14,10 +13,9 @@ MAX_EDGES = 512
 """Past this many, a barrier that nothing needs is cheaper than keeping track."""
 
 
-class Barrier(Enum):
-    COMPUTE = auto()  # dispatches before dispatches: the cheapest
-    FULL = auto()  # dispatches and copies before dispatches and copies
-    HOST = auto()  # copies before the host's reads
+Barrier = Literal["compute", "full", "host"]
+"""Dispatches before dispatches, which is cheapest; dispatches and copies before both; copies
+before the host's reads."""
 
 
 class Footprint(NamedTuple):
@@ -43,10 +41,10 @@ class Hazards:
     def before_dispatch(self, footprint: Footprint) -> Barrier | None:
         if not self._conflicts(footprint):
             return None
-        return Barrier.FULL if self._copied else Barrier.COMPUTE
+        return "full" if self._copied else "compute"
 
     def before_copy(self, footprint: Footprint) -> Barrier | None:
-        return Barrier.FULL if self._forgot_dispatches or self._conflicts(footprint) else None
+        return "full" if self._forgot_dispatches or self._conflicts(footprint) else None
 
     def note(self, footprint: Footprint, barrier: Barrier | None, copy: bool = False) -> None:
         """Take in a command, and the barrier that was placed before it."""
@@ -55,7 +53,7 @@ class Hazards:
             merge(self._touched, footprint.touched)
             merge(self._written, footprint.written)
         else:
-            self._copied, self._forgot_dispatches = copy, barrier is Barrier.COMPUTE
+            self._copied, self._forgot_dispatches = copy, barrier == "compute"
             self._touched, self._written = footprint.touched[:], footprint.written[:]
 
     def _conflicts(self, footprint: Footprint) -> bool:

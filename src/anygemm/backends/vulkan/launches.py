@@ -1,6 +1,7 @@
 """Dispatches prepared down to the arguments of their commands, so that running one is cheap."""
 
 import ctypes
+import struct
 from collections.abc import Sequence
 
 from anygemm.backends.base import Binding
@@ -14,6 +15,7 @@ from anygemm.core.errors import ArgumentError
 
 _SETS_PER_POOL = 128
 _COMPUTE = vk.PIPELINE_BIND_POINT_COMPUTE
+_STAGE = vk.SHADER_STAGE_COMPUTE_BIT
 
 
 class Launch:
@@ -35,14 +37,14 @@ class Launch:
     ) -> None:
         self._pipeline, self._set, self._idle_sets = pipeline, descriptor_set, idle_sets
         self.footprint = footprint
-        sets = ctypes.pointer(ctypes.c_uint64(descriptor_set))
-        self.pipeline_args = _COMPUTE, pipeline.handle
-        self.descriptor_args = _COMPUTE, pipeline.layout, 0, 1, sets, 0, None
-        words = bytes(array(ctypes.c_uint32, params))
-        self.param_args = (
-            (pipeline.layout, vk.SHADER_STAGE_COMPUTE_BIT, 0, len(words), words) if words else ()
-        )
-        self.grid_args = grid
+        # These commands convert no arguments, so 64-bit handles must be C values already.
+        layout = ctypes.c_uint64.from_param(pipeline.layout)
+        sets = ctypes.byref(ctypes.c_uint64(descriptor_set))
+        self.pipeline_args = _COMPUTE, ctypes.c_uint64.from_param(pipeline.handle)
+        self.descriptor_args = _COMPUTE, layout, 0, 1, sets, 0, None
+        words = struct.pack(f"={len(params)}I", *params)
+        self.param_args = (layout, _STAGE, 0, len(words), words) if words else ()
+        self.grid_args = tuple(map(int, grid))
 
     def __del__(self) -> None:
         self._idle_sets.append(self._set)

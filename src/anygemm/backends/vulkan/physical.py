@@ -203,14 +203,15 @@ class PhysicalDevice:
     def _tiles(self) -> tuple[MatrixTile, ...]:
         features = self._features(vk.PhysicalDeviceCooperativeMatrixFeaturesKHR, MATRICES)
         properties = self._properties(vk.PhysicalDeviceCooperativeMatrixPropertiesKHR, MATRICES)
+        list_shapes = self.calls.vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR
         if not (
             features.cooperativeMatrix
+            and list_shapes is not None  # an old loader may not pass it on
             and properties.cooperativeMatrixSupportedStages & _COMPUTE
             and self.features_1_2.vulkanMemoryModel
             and self.features_1_2.vulkanMemoryModelDeviceScope
         ):
             return ()
-        list_shapes = self.calls.vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR
         tiles = [
             MatrixTile(shape.MSize, shape.NSize, shape.KSize)
             for shape in listed(list_shapes, vk.CooperativeMatrixPropertiesKHR, self.handle)

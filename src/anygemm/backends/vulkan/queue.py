@@ -17,7 +17,7 @@ from anygemm.backends.vulkan.commands import (
 )
 from anygemm.backends.vulkan.conventions import chain, error_for
 from anygemm.backends.vulkan.device import Device
-from anygemm.backends.vulkan.hazards import Barrier, Footprint, Hazards
+from anygemm.backends.vulkan.hazards import Footprint, Hazards
 
 if TYPE_CHECKING:
     from anygemm.backends.vulkan.launches import Launch
@@ -96,7 +96,7 @@ class Queue:
         self._hazards.note(footprint, barrier, copy=True)
         self._calls.vkCmdCopyBuffer(commands, source, target, 1, region)
         if to_host:  # waiting alone does not make the bytes visible
-            write_barrier(self._calls, commands, Barrier.HOST)
+            write_barrier(self._calls, commands, "host")
         self._queued += 1
         return self.latest
 

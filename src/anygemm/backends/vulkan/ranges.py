@@ -14,15 +14,17 @@ def include(ranges: Ranges, start: int, end: int) -> None:
 
 
 def merge(ranges: Ranges, others: Ranges) -> None:
-    for at in range(0, len(others), 2):
-        include(ranges, others[at], others[at + 1])
+    edges = iter(others)
+    for start in edges:
+        include(ranges, start, next(edges))
 
 
 def overlap(ranges: Ranges, others: Ranges) -> bool:
     """Whether the two share a byte; quickest when `others` is the shorter."""
-    for at in range(0, len(others), 2):
-        place = bisect_right(ranges, others[at])
-        if place & 1 or (place < len(ranges) and ranges[place] < others[at + 1]):
+    edges = iter(others)
+    for start in edges:
+        place, end = bisect_right(ranges, start), next(edges)
+        if place & 1 or (place < len(ranges) and ranges[place] < end):
             return True
     return False
 
