@@ -1,0 +1,105 @@
+"""What a format tells layouts and kernels.
+
+A block is cut into *runs*, each decoded by one lane. A run is a list of *octets*, eight
+consecutive weights each, in whichever order is cheapest to decode: a dot product does not care.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygemm.formats.quads import Quad, Scale
+from anygemm.lang import Index, Value
+from anygemm.lang.halves import widen
+
+
+@dataclass(frozen=True)
+class Field:
+    """Bytes of a block that a lane fetches in one load."""
+
+    name: str
+    size: int  # 2, 4, 8 or 16
+    offsets: tuple[int, ...]
+    """Where each piece lies. Runs share the pieces evenly: one piece serves them all."""
+    first_octet: int = 0
+    """The octet that first needs it, so that it need not hold a register earlier."""
+
+
+@dataclass
+class Run:
+    """One run's data in registers, as a format sees it."""
+
+    part: Index  # which run of its block
+    keeps_subnormals: bool
+    factor: Value | None = None  # a power of two that multiplies every weight
+    words: dict[str, Sequence[Value]] = field(default_factory=dict)
+
+    def rescaled(self, value: Value) -> Value:
+        return value if self.factor is None else value * self.factor
+
+    def halves(self, word: Value) -> list[Value]:
+        """The two f16 of a word as rescaled f32."""
+        return [self.rescaled(value) for value in widen(word, self.keeps_subnormals)]
+
+
+class Format(ABC):
+    """A GGUF tensor type."""
+
+    name: str
+    fields: tuple[Field, ...]
+    run_starts: tuple[int, ...] = (0,)
+    """The first weight of each run of a block."""
+    octets: tuple[int, ...]
+    """Where each octet starts, from the start of its run, in the order of decoding."""
+    element_bytes: int | None = None
+    """Set by unquantised formats, whose rows may end inside a block."""
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @cached_property
+    def block(self) -> int:
+        """Weights in a block."""
+        return len(self.run_starts) * len(self.octets) * 8
+
+    @cached_property
+    def block_bytes(self) -> int:
+        return sum(field.size * len(field.offsets) for field in self.fields)
+
+    def blocks(self, k: int) -> int:
+        return -(-k // self.block)
+
+    def row_bytes(self, k: int) -> int:
+        """The size of a row in a file."""
+        return k * self.element_bytes if self.element_bytes else self.blocks(k) * self.block_bytes
+
+    def scales(self, run: Run) -> Sequence[Scale]:
+        """The scales of a run's groups, decoded once for all of its octets."""
+        return ()
+
+    @abstractmethod
+    def quad(self, run: Run, scales: Sequence[Scale], octet: int, half: int) -> Quad:
+        """The first or second four weights of an octet."""
+
+    @abstractmethod
+    def random_rows(self, rng: np.random.Generator, n: int, k: int) -> NDArray[np.uint8]:
+        """[n, row bytes] that decode to finite weights of mean near zero, for demos and timing."""
+
+
+class Quantised(Format):
+    """A format of integer codes and f16 scales."""
+
+    typical_scales: tuple[tuple[int, float], ...]
+    """The byte offset of each f16 in a block, and a value for it that gives weights near 0.02."""
+
+    def random_rows(self, rng: np.random.Generator, n: int, k: int) -> NDArray[np.uint8]:
+        count = n * self.blocks(k)
+        blocks = rng.integers(0, 256, (count, self.block_bytes), dtype=np.uint8)
+        spread = rng.uniform(0.5, 1.5, (count, 1))
+        for offset, typical in self.typical_scales:
+            blocks[:, offset : offset + 2] = (spread * typical).astype("<f2").view(np.uint8)
+        return blocks.reshape(n, self.row_bytes(k))

@@ -1,0 +1,116 @@
+"""`matvec`: dot products in f32, for one token or a few.
+
+A workgroup owns `block_n` rows and spreads their runs over its invocations. Each invocation takes
+`rows` rows, which share its loads of x. It needs nothing optional, and no pre-pass, so it wins
+at M = 1 even beside the matrix cores.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from anygemm.formats.quads import Codes, Scale
+from anygemm.kernels.base import Kernel, Operands
+from anygemm.kernels.parts.activations import InputReader
+from anygemm.kernels.parts.output import OutputWriter
+from anygemm.kernels.parts.weights import Span, SpanRange, WeightReader, WeightStream
+from anygemm.lang import Builder, Operand, Value, Var, barrier, f32, fma, loop, minimum, typed
+
+_LOG_UNIT = -8  # codes count as fractions, so that code × x cannot overflow before it is scaled
+
+
+@dataclass(frozen=True)
+class MatVec(Kernel):
+    name = "matvec"
+    rows: int  # for each invocation
+    k_groups: int  # spans in work at once
+    ahead: int = 0  # octets of prefetch
+
+    @property
+    def lanes(self) -> int:
+        return 4
+
+    @property
+    def row_lanes(self) -> int:
+        return self.block_n // self.rows
+
+    @property
+    def invocations(self) -> int:
+        return self.lanes * self.row_lanes * self.k_groups
+
+    @property
+    def shared_bytes(self) -> int:
+        return 4 * self.invocations * self.rows * self.block_m
+
+    def fault(self) -> str | None:
+        return "rows must divide block_n" if self.block_n % self.rows else None
+
+    def trace(self, b: Builder, operands: Operands) -> None:
+        assert operands.x is not None
+        w, x = WeightReader(b, operands.packing), InputReader(b, operands.x)
+        y = OutputWriter(b, operands.y)
+        first_token, first_row = b.workgroup[0] * self.block_m, b.workgroup[1] * self.block_n
+        lane, row_lane = b.invocation % self.lanes, b.invocation // self.lanes % self.row_lanes
+        group = b.invocation // (self.lanes * self.row_lanes)
+        own_rows = [row_lane + i * self.row_lanes for i in range(self.rows)]
+        x_rows = [x.row(first_token + token) for token in range(self.block_m)]
+
+        # A lane stops at its own last run, so that x needs no bounds check.
+        share = SpanRange.of_split(b)
+        own_spans = (w.blocks * len(w.format.run_starts) + (self.lanes - 1) - lane) // self.lanes
+        spans = SpanRange(share.first + group, minimum(share.stop, own_spans), self.k_groups)
+        rows = [first_row + row for row in own_rows]
+        stream = WeightStream(w, rows, self.lanes, lane, spans, ahead=self.ahead)
+        sums = [[Var(typed(0.0, f32)) for _ in x_rows] for _ in rows]
+        with stream.each_span() as span:
+            _add_run(sums, span, w, x, x_rows)
+
+        outputs, parts = self.block_m * self.block_n, self.lanes * self.k_groups
+        partial = b.shared("partial", f32, parts * outputs)
+        for row, row_sums in zip(own_rows, sums, strict=True):
+            for token, total in enumerate(row_sums):
+                part = group * self.lanes + lane
+                partial[part * outputs + token * self.block_n + row] = total.value
+        barrier()
+        with loop(b.invocation, outputs, self.invocations) as at:
+            result = sum((partial[at + part * outputs] for part in range(1, parts)), partial[at])
+            y.write(first_token + at // self.block_n, first_row + at % self.block_n, result)
+
+
+def _add_run(
+    sums: Sequence[Sequence[Var[Value]]],
+    span: Span,
+    w: WeightReader,
+    x: InputReader,
+    x_rows: Sequence[Value],
+) -> None:
+    """Sum code × x within each group, and apply the group's scale once, not to every weight."""
+    octets, first_k = w.format.octets, span.place.first_k(w.format)
+    span.fetch(range(len(octets)))
+    dots: dict[tuple[Var[Value], Scale], Value] = {}
+    x_sums: dict[tuple[Var[Value], Scale], Value] = {}  # alike for all rows: drivers merge them
+    for octet, further in enumerate(octets):
+        xs = [x.quad(row, first_k, further) + x.quad(row, first_k, further + 4) for row in x_rows]
+        for row_sums, decoder in zip(sums, span.decoders, strict=True):
+            for half, quad in enumerate(decoder.quads(octet)):
+                numbers = quad.centred(_LOG_UNIT) if isinstance(quad, Codes) else quad.floats()
+                for total, token in zip(row_sums, xs, strict=True):
+                    four = token[4 * half : 4 * half + 4]
+                    if isinstance(quad, Codes):
+                        key = total, quad.scale
+                        dots[key] = _dot(numbers, four, dots.get(key))
+                        if quad.scale.offset is not None:
+                            x_sums[key] = _dot([2.0**_LOG_UNIT] * 4, four, x_sums.get(key))
+                    else:
+                        total.value = _dot(numbers, four, total.value)
+    for (total, scale), dot in dots.items():
+        part = dot * scale.step
+        if scale.offset is not None:
+            part = fma(x_sums[total, scale], scale.offset, part)
+        total.value = fma(part, 2.0**-_LOG_UNIT, total.value)
+
+
+def _dot(numbers: Sequence[Operand], xs: Sequence[Value], total: Value | None) -> Value:
+    for number, x in zip(numbers, xs, strict=True):
+        total = x * number if total is None else fma(x, number, total)
+    assert total is not None
+    return total

@@ -1,0 +1,174 @@
+"""Building matrix fragments in registers, for whatever element order the probe found.
+
+Weights are the A operand and tokens the columns of B. The lanes that share a row of A hold
+different k; each of them takes a run of its own, and x is prepared to match.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from anygemm.core.caps import ElementOrder, FragmentOrders, MatrixTile
+from anygemm.kernels.parts.weights import Decoder
+from anygemm.lang import Index, Matrix, MatrixType, Value, Var, f16x2, muladd
+from anygemm.lang.tables import weigh_bits
+
+OctetSource = Callable[[int, Index, Index], Value]
+"""Prepared activations by octet of the run, token and lane, as u32x4."""
+
+_TOKEN_TILES_TOGETHER = 2  # keeps two products into the same sum apart, as each waits for the last
+
+
+def matrix_types(tile: MatrixTile) -> tuple[MatrixType, MatrixType, MatrixType]:
+    """A, B and their sum."""
+    return (
+        MatrixType("f16", tile.m, tile.k, "a"),
+        MatrixType("f16", tile.k, tile.n, "b"),
+        MatrixType("f32", tile.m, tile.n, "sum"),
+    )
+
+
+def zero_sums(tile: MatrixTile, row_tiles: int, token_tiles: int) -> list[list[Var[Matrix]]]:
+    zero = Matrix.splat(matrix_types(tile)[2], 0.0)
+    return [[Var(zero) for _ in range(token_tiles)] for _ in range(row_tiles)]
+
+
+def _along(order: ElementOrder, axis: int, lane: Value) -> Index:
+    return weigh_bits(lane, [step[axis] for step in order.lane_bits])
+
+
+def order_refusal(tile: MatrixTile) -> str | None:
+    """Why fragments of this tile cannot be built by hand, if they cannot."""
+    if tile.orders is None:
+        return "the probe found no regular element order in this driver's matrices"
+    fragments = Fragments(tile, tile.orders)
+    if 16 % len(fragments.own_k) or fragments.lanes * len(fragments.own_k) != tile.k:
+        return "lanes hold uneven shares of K in this driver's matrices"
+    if any(k and k not in fragments.lane_k for k, _ in tile.orders.b.lane_bits):
+        return "this driver spreads K over the lanes differently in A and in B"
+    return None
+
+
+@dataclass(frozen=True)
+class Fragments:
+    tile: MatrixTile
+    orders: FragmentOrders
+
+    @staticmethod
+    def of(tile: MatrixTile) -> "Fragments":
+        assert tile.orders is not None
+        return Fragments(tile, tile.orders)
+
+    @cached_property
+    def lane_k(self) -> list[int]:
+        """The steps in k that bits of the lane's id make in A."""
+        return [k for _, k in self.orders.a.lane_bits if k]
+
+    @cached_property
+    def own_k(self) -> list[int]:
+        """The steps in k between one lane's elements of A."""
+        return sorted({k for _, k in self.orders.a.elements})
+
+    @cached_property
+    def own_rows(self) -> list[int]:
+        return sorted({row for row, _ in self.orders.a.elements})
+
+    @property
+    def lanes(self) -> int:
+        """How many lanes share a row of A."""
+        return 1 << len(self.lane_k)
+
+    def _holder(self, k: int) -> int:
+        """Which of those lanes holds a k."""
+        return sum(1 << bit for bit, step in enumerate(self.lane_k) if k & step)
+
+    def lane_in_row(self, lane: Value) -> Index:
+        return weigh_bits(lane, [self._holder(k) for _, k in self.orders.a.lane_bits])
+
+    def rows(self, lane: Value, first_row: Value, row_tiles: int) -> list[Value]:
+        """The rows that a lane decodes, in the order `multiply` takes their decoders."""
+        first = first_row + _along(self.orders.a, 0, lane)
+        return [first + (i * self.tile.m + row) for i in range(row_tiles) for row in self.own_rows]
+
+    def multiply(
+        self,
+        sums: Sequence[Sequence[Var[Matrix]]],
+        decoders: Sequence[Decoder],
+        x: OctetSource,
+        octets: range,
+        lane: Value,
+    ) -> None:
+        """Add these octets of every row's run, times x, to sums[row tile][token tile]."""
+        together = max(1, len(self.own_k) // 8)
+        for first in octets[::together]:
+            batch = range(first, first + together)
+            weights = self._weights(decoders, batch)
+            for start in range(0, len(sums[0]), _TOKEN_TILES_TOGETHER):
+                columns = range(len(sums[0]))[start : start + _TOKEN_TILES_TOGETHER]
+                tokens = [self._tokens(x, batch, j * self.tile.n, lane) for j in columns]
+                for step in range(len(weights[0])):
+                    for j, b in zip(columns, tokens, strict=True):
+                        for row_sums, a in zip(sums, weights, strict=True):
+                            row_sums[j].value = muladd(a[step], b[step], row_sums[j].value)
+
+    def _weights(self, decoders: Sequence[Decoder], octets: range) -> list[list[Matrix]]:
+        """A fragments by row tile and step."""
+        values = [
+            [half for octet in octets for pair in decoder.pairs(octet) for half in pair]
+            for decoder in decoders
+        ]
+        places = [
+            (self.own_rows.index(row), self.own_k.index(k)) for row, k in self.orders.a.elements
+        ]
+        return [
+            [
+                Matrix.build(
+                    matrix_types(self.tile)[0], [values[top + row][at + k] for row, k in places]
+                )
+                for at in range(0, 8 * len(octets), len(self.own_k))
+            ]
+            for top in range(0, len(decoders), len(self.own_rows))
+        ]
+
+    def _tokens(self, x: OctetSource, octets: range, first_token: int, lane: Value) -> list[Matrix]:
+        """B fragments by step."""
+        order = self.orders.b
+        lane_token = _along(order, 1, lane) + first_token
+        lane_holder = weigh_bits(lane, [self._holder(k) for k, _ in order.lane_bits])
+        places = [
+            (token, self._holder(k), self.own_k.index(k & ~sum(self.lane_k)))
+            for k, token in order.elements
+        ]
+        values = {
+            (token, holder): [
+                half
+                for octet in octets
+                for word in x(octet, lane_token + token, lane_holder + holder)
+                for half in word.bitcast(f16x2)
+            ]
+            for token, holder in sorted({place[:2] for place in places})
+        }
+        return [
+            Matrix.build(
+                matrix_types(self.tile)[1],
+                [values[token, holder][at + k] for token, holder, k in places],
+            )
+            for at in range(0, 8 * len(octets), len(self.own_k))
+        ]
+
+    def is_owner(self, lane: Value) -> Value:
+        """False in lanes whose sums are copies of another's."""
+        steps = self.orders.sum.lane_bits
+        return (lane & sum(1 << bit for bit, step in enumerate(steps) if step == (0, 0))).eq(0)
+
+    def sum_origin(self, lane: Value) -> tuple[Index, Index]:
+        """The row and token of a lane's first sum."""
+        return _along(self.orders.sum, 0, lane), _along(self.orders.sum, 1, lane)
+
+    def own_sums(self, sums: Sequence[Sequence[Var[Matrix]]]) -> Iterator[tuple[int, int, Value]]:
+        """Each of a lane's sums, with its row and token counted from `sum_origin`."""
+        for i, row_sums in enumerate(sums):
+            for j, variable in enumerate(row_sums):
+                total = variable.value
+                for element, (row, token) in enumerate(self.orders.sum.elements):
+                    yield i * self.tile.m + row, j * self.tile.n + token, total[element]

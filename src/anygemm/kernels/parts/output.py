@@ -1,0 +1,77 @@
+"""Writing results: bias, activation, and narrowing to the output's type."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from anygemm.core.problem import FloatType
+from anygemm.kernels.parts.activations import read_element
+from anygemm.lang import Builder, Value, exp, f16, f16x2, f32, fma, select, typed, u32, when
+from anygemm.lang.halves import narrow
+
+
+def _sigmoid(x: Value) -> Value:
+    decay = exp(-abs(x))  # never overflows
+    return select(x < 0.0, decay, 1.0) / (decay + 1.0)
+
+
+def _gelu(x: Value) -> Value:
+    """x Φ(x), with erfc by Abramowitz and Stegun's 7.1.26, whose error is under 1.5e-7."""
+    z = abs(x) * 0.5**0.5
+    t = typed(1.0, f32) / fma(z, 0.3275911, 1.0)
+    series = typed(1.061405429, f32)
+    for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series = fma(series, t, coefficient)
+    tail = series * t * exp(-(z * z)) * 0.5
+    return x * select(x < 0.0, tail, 1.0 - tail)
+
+
+ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
+    "relu": lambda x: select(x < 0.0, 0.0, x),
+    "gelu": _gelu,
+    "gelu_tanh": lambda x: x * _sigmoid(x * fma(x * x, 0.0713548163, 1.5957691216)),
+    "silu": lambda x: x * _sigmoid(x),
+    "sigmoid": _sigmoid,
+}
+
+
+@dataclass(frozen=True)
+class Output:
+    dtype: FloatType = "f32"
+    bias: FloatType | None = None
+    activation: str | None = None
+    stores_halves: bool = False
+    """The output is f16 and the device has 16-bit stores."""
+
+
+class OutputWriter:
+    """The buffers `y` and `bias`. Each split of K, on the grid's z axis, has a `y` of its own."""
+
+    def __init__(self, b: Builder, spec: Output) -> None:
+        self._b, self._spec = b, spec
+        element = f32 if spec.dtype == "f32" else f16 if spec.stores_halves else u32
+        self._y = b.buffer("y", element, writable=True)
+        self._bias = b.buffer("bias", u32) if spec.bias else None
+        self._tokens, self._rows = b.param("m"), b.param("n")
+        self._start = b.param("y_offset") + b.workgroup[2] * b.param("y_split_stride")
+        self._strides = b.param("y_row_stride"), b.param("y_column_stride")
+
+    def write(self, token: Value, row: Value, total: Value) -> None:
+        """Finish and store the sum for a token and a row of the weight, if they exist."""
+        b, spec = self._b, self._spec
+        with when((token < self._tokens) & (row < self._rows)):
+            if self._bias and spec.bias:
+                at = b.param("bias_offset") + row * b.param("bias_column_stride")
+                total = total + read_element(b, self._bias, spec.bias, at)
+            if spec.activation:
+                total = ACTIVATIONS[spec.activation](total)
+            self._store(self._start + token * self._strides[0] + row * self._strides[1], total)
+
+    def _store(self, at: Value, result: Value) -> None:
+        if self._spec.dtype == "f32":
+            self._y[at] = result
+        elif self._spec.stores_halves:
+            self._y[at] = narrow(result).bitcast(f16x2)[0]
+        else:  # the word's other half may be another workgroup's, in any order
+            shift = (at & 1) * 16
+            self._y.atomic_and(at >> 1, typed(0xFFFF0000, u32) >> shift)
+            self._y.atomic_or(at >> 1, narrow(result) << shift)

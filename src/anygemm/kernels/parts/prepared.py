@@ -1,0 +1,58 @@
+"""Activations as the matrix kernels read them: scaled, f16, and in the weights' order of K.
+
+Octets of 16 bytes lie as [token block][span][octet of the run][token][lane], so what a workgroup
+needs next is one contiguous stretch. One word a token follows: its exponent.
+"""
+
+from dataclasses import dataclass
+
+from anygemm.formats.base import Format
+from anygemm.lang import Builder, Index, Value, minimum, u32, u32x4
+
+
+@dataclass(frozen=True)
+class PreparedOrder:
+    format: Format
+    tokens: int  # in a token block
+    lanes: int
+
+    @property
+    def octet_stride(self) -> int:
+        return self.tokens * self.lanes
+
+    @property
+    def span_stride(self) -> int:
+        return len(self.format.octets) * self.octet_stride
+
+    def span_start(self, block: Value, spans: Value, span: Value) -> Value:
+        return (block * spans + span) * self.span_stride
+
+    def within_span(self, octet: Index, token: Index, lane: Index) -> Index:
+        return token * self.lanes + lane + octet * self.octet_stride
+
+    def exponents_at(self, m: int, spans: int) -> int:
+        """In words."""
+        return -(-m // self.tokens) * spans * self.span_stride * 4
+
+    def nbytes(self, m: int, spans: int) -> int:
+        return 4 * (self.exponents_at(m, spans) + m)
+
+
+class PreparedReader:
+    """The buffer `prepared`, for the token block that the grid's x axis names.
+
+    Tokens past M hold anything. That is harmless: each only reaches its own, unwritten, results.
+    """
+
+    def __init__(self, b: Builder, order: PreparedOrder) -> None:
+        self.order = order
+        self.octets = b.buffer("prepared", u32x4)
+        self._block, self._spans = b.workgroup[0], b.param("spans")
+        self._exponents_at = b.param("x_exponents")
+        self.first_token, self.last_token = self._block * order.tokens, b.param("m") - 1
+
+    def span_start(self, span: Value) -> Value:
+        return self.order.span_start(self._block, self._spans, span)
+
+    def exponent(self, token: Value) -> Value:
+        return self.octets.view(u32)[self._exponents_at + minimum(token, self.last_token)]

@@ -1,0 +1,31 @@
+"""Powers of two that bring a row into f16's range, and take its sums out again.
+
+An *exponent* is the biased exponent field of the f32 factor, so it fits a byte.
+"""
+
+from anygemm.lang import Value, f32, minimum, select, u32
+
+
+def magnitude_bits(value: Value) -> Value:
+    """Bits that order like |value|, with inf and NaN above all, so that maxima are defined."""
+    return value.bitcast(u32) & 0x7FFFFFFF
+
+
+def exponent_for(largest_bits: Value) -> Value:
+    """The exponent that takes a row's largest magnitude to [2**14, 2**15); 1.0 for zeros."""
+    biased = largest_bits >> 23
+    return select(biased.eq(0), 127, minimum(127 + 127 + 14 - biased, 254))
+
+
+def factor_of(exponent: Value) -> Value:
+    return (exponent << 23).bitcast(f32)
+
+
+def unscale(total: Value, exponents: Value) -> Value:
+    """Undo two factors, given the sum of their exponents.
+
+    It goes in two equal steps, since either factor alone, or their product, may overflow where
+    the result does not.
+    """
+    both = 4 * 127 - exponents
+    return total * factor_of(both >> 1) * factor_of(both + 1 >> 1)

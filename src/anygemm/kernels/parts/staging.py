@@ -1,0 +1,49 @@
+"""Bringing prepared activations to shared memory, a *step* of two octets at a time."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+
+from anygemm.kernels.parts.prepared import PreparedReader
+from anygemm.kernels.parts.weights import Span, SpanRange
+from anygemm.lang import Index, Memory, Value, Var, minimum, when
+
+
+def steps_of(octets: int) -> list[range]:
+    return [range(first, first + 2) for first in range(0, octets, 2)]
+
+
+def buffer_of(span: Span, step: int, steps: int) -> Index:
+    """Which of two alternating buffers a step uses; known while tracing if the steps are even."""
+    return span.index + step & 1 if steps % 2 else step % 2
+
+
+class Stager:
+    """Holds the next step's activations in registers while this step is multiplied."""
+
+    def __init__(self, x: PreparedReader, thread: Value, threads: int, spans: SpanRange) -> None:
+        self._x, self.size = x, 2 * x.order.octet_stride
+        self._even = self.size % threads == 0
+        self._items = [thread + first for first in range(0, self.size, threads)]
+        self._held = [Var(octet) for octet in self._load(x.span_start(spans.first))]
+
+    def _load(self, start: Value) -> list[Value]:
+        items = self._items if self._even else [minimum(i, self.size - 1) for i in self._items]
+        return [self._x.octets[start + item] for item in items]
+
+    def fetch_after(self, span: Span, octets: range) -> None:
+        """Start loading the step that follows these octets."""
+        order = self._x.order
+        if octets.stop == len(order.format.octets):
+            start = self._x.span_start(span.following)
+        else:
+            start = self._x.span_start(span.index) + octets.stop * order.octet_stride
+        for held, octet in zip(self._held, self._load(start), strict=True):
+            held.value = octet
+
+    def store(
+        self, shared: Memory, start: Index, place: Callable[[Value], Value] | None = None
+    ) -> None:
+        """Write what is held from `start` on, as it lay in memory or where `place` puts each."""
+        for item, held in zip(self._items, self._held, strict=True):
+            with nullcontext() if self._even else when(item < self.size):
+                shared[(place(item) if place else item) + start] = held.value

@@ -1,0 +1,185 @@
+"""Reading a slab of weights, in any format and layout.
+
+`lanes` lanes work side by side on one row, each on a run of its own; those runs make a *span*.
+Kernels loop over spans, and unroll over the octets of a run.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+from anygemm.formats.base import Field, Format, Run
+from anygemm.formats.quads import Quad, Scale
+from anygemm.kernels.parts.scaling import factor_of
+from anygemm.lang import Builder, Index, Type, Value, Var, loop, minimum, select, u32
+from anygemm.lang.tables import lookup
+from anygemm.layouts import Packing
+
+
+def span_count(format: Format, k: int, lanes: int) -> int:
+    return -(-format.blocks(k) * len(format.run_starts) // lanes)
+
+
+def slab_params(packing: Packing, rows: int, k: int) -> dict[str, int]:
+    """The parameters that a `WeightReader` asks for."""
+    return {
+        "n": rows,
+        "blocks": packing.format.blocks(k),
+        "block_stride": packing.block_stride(rows),
+        "tile_stride": packing.tile_stride(k),
+        "w_exponents": packing.exponents_at(rows, k) // 4,
+    }
+
+
+class RunPlace(NamedTuple):
+    """A run's block, which may lie past the end of the row, and which of its runs it is."""
+
+    block: Value
+    part: Index
+
+    @staticmethod
+    def of(format: Format, span: Value, lanes: int, lane: Index) -> "RunPlace":
+        # Spelled out by case, so that the driver sees what does not change from span to span.
+        runs = len(format.run_starts)
+        if lanes == runs:
+            return RunPlace(span, lane)
+        if lanes > runs:
+            return RunPlace(span * (lanes // runs) + lane // runs, lane % runs)
+        return RunPlace(span // (runs // lanes), span % (runs // lanes) * lanes + lane)
+
+    def first_k(self, format: Format) -> Value:
+        return self.block * format.block + lookup(format.run_starts, self.part)
+
+
+class Decoder:
+    """One run of one row. Its scales are decoded once, on first use."""
+
+    def __init__(self, format: Format, run: Run) -> None:
+        self._format, self.run = format, run
+
+    @cached_property
+    def _scales(self) -> Sequence[Scale]:
+        return self._format.scales(self.run)
+
+    def quads(self, octet: int) -> list[Quad]:
+        return [self._format.quad(self.run, self._scales, octet, half) for half in range(2)]
+
+    def pairs(self, octet: int) -> list[Value]:
+        """An octet as four f16x2."""
+        return [pair for quad in self.quads(octet) for pair in quad.pairs()]
+
+
+class WeightReader:
+    """The buffer `w`. Rows and blocks past the end read as the last, so nothing needs a branch."""
+
+    def __init__(self, b: Builder, packing: Packing, *, writable: bool = False) -> None:
+        self.packing, self.format = packing, packing.format
+        self.keeps_subnormals = b.program.f16_subnormals
+        self.words = b.buffer("w", u32, writable=writable)
+        self.rows, self.blocks = b.param("n"), b.param("blocks")
+        self._block_stride, self._tile_stride = b.param("block_stride"), b.param("tile_stride")
+        self.exponents_at = b.param("w_exponents")
+
+    def exponent(self, row: Value) -> Value:
+        row = minimum(row, self.rows - 1)
+        return self.words[self.exponents_at + (row >> 2)] >> (row & 3) * 8 & 0xFF
+
+    def load(self, field: Field, row: Value, place: RunPlace) -> list[Value]:
+        """A run's piece of a field, as words; a 2-byte field is the low half of one."""
+        row, block = minimum(row, self.rows - 1), minimum(place.block, self.blocks - 1)
+        tile = block * self._block_stride + row // self.packing.layout.tile_rows * self._tile_stride
+        at = self.packing.address(field, tile, row, place.part)
+        unit = self.packing.placements[field.name].alignment
+        if unit >= 4:
+            view = self.words.view(Type("u32", unit // 4))
+            return [word for i in range(field.size // unit) for word in view[at + i]]
+        first, shift = at // (4 // unit), at % (4 // unit) * (8 * unit)
+        if field.size == unit:
+            return [self.words[first] >> shift]
+        words = [self.words[first + i] for i in range(-(-field.size // 4) + 1)]
+        # Two shifts, since one of 32 is undefined.
+        return [low >> shift | high << 1 << 31 - shift for low, high in pairwise(words)]
+
+
+class SpanRange(NamedTuple):
+    first: Value
+    stop: Value
+    step: int = 1
+
+    @staticmethod
+    def of_split(b: Builder) -> "SpanRange":
+        """This workgroup's share of K; the grid's z axis counts the splits."""
+        share = b.param("split_spans")
+        first = b.workgroup[2] * share
+        return SpanRange(first, minimum(first + share, b.param("spans")))
+
+
+class Span:
+    """One turn of a `WeightStream`: a decoder for each row, and the loads that feed them."""
+
+    def __init__(self, stream: "WeightStream", index: Value, following: Value) -> None:
+        self._stream = stream
+        self.index, self.following = index, following
+        self.place = stream.place(index)
+        reader = stream.reader
+        self.decoders = [
+            Decoder(reader.format, Run(self.place.part, reader.keeps_subnormals, factor))
+            for factor in stream.factors
+        ]
+        for field, rows in stream.carried.items():
+            for decoder, words in zip(self.decoders, rows, strict=True):
+                decoder.run.words[field.name] = [word.value for word in words]
+
+    def fetch(self, octets: range) -> None:
+        """Issue the loads that fall due while these octets are worked on. Call it before them."""
+        stream, reader = self._stream, self._stream.reader
+        for field in reader.format.fields:
+            if (field.first_octet - stream.ahead) % len(reader.format.octets) not in octets:
+                continue
+            for i, row in enumerate(stream.rows):
+                if field in stream.carried:
+                    loaded = reader.load(field, row, stream.place(self.following))
+                    for word, value in zip(stream.carried[field][i], loaded, strict=True):
+                        word.value = value
+                else:
+                    self.decoders[i].run.words[field.name] = reader.load(field, row, self.place)
+
+
+class WeightStream:
+    """A lane's runs of some rows, span after span, each load issued `ahead` octets early."""
+
+    def __init__(
+        self,
+        reader: WeightReader,
+        rows: Sequence[Value],
+        lanes: int,
+        lane: Index,
+        spans: SpanRange,
+        *,
+        ahead: int = 0,
+        rescale: bool = False,
+    ) -> None:
+        self.reader, self.rows, self._spans = reader, rows, spans
+        self._lanes, self._lane = lanes, lane
+        self.ahead = min(ahead, len(reader.format.octets))
+        first = self.place(spans.first)
+        self.carried = {
+            field: [[Var(word) for word in reader.load(field, row, first)] for row in rows]
+            for field in reader.format.fields
+            if field.first_octet < self.ahead
+        }
+        self.factors = [factor_of(reader.exponent(row)) if rescale else None for row in rows]
+
+    def place(self, span: Value) -> RunPlace:
+        return RunPlace.of(self.reader.format, span, self._lanes, self._lane)
+
+    @contextmanager
+    def each_span(self) -> Iterator[Span]:
+        spans = self._spans
+        with loop(*spans) as index:
+            # The last turn fetches its own span again, from the cache, instead of branching.
+            yield Span(
+                self, index, select(index + spans.step < spans.stop, index + spans.step, index)
+            )

@@ -1,0 +1,98 @@
+"""`prepare`: the pre-pass that scales each token into f16's range and reorders it for a kernel.
+
+A workgroup takes one token. It keeps as much of the row in registers as it can between finding the
+largest magnitude and converting, since for few tokens the time is all latency.
+"""
+
+from dataclasses import dataclass
+from functools import reduce
+
+from anygemm.formats.quads import narrow_pairs
+from anygemm.kernels.parts.activations import Input, InputReader
+from anygemm.kernels.parts.prepared import PreparedOrder
+from anygemm.kernels.parts.scaling import exponent_for, factor_of, magnitude_bits
+from anygemm.kernels.parts.weights import RunPlace
+from anygemm.lang import (
+    Builder,
+    Program,
+    Value,
+    Var,
+    barrier,
+    loop,
+    maximum,
+    minimum,
+    subgroup_max,
+    u32,
+    u32x4,
+    vector,
+    when,
+)
+from anygemm.lang.tables import lookup
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """The grid is (tokens, 1, 1)."""
+
+    name = "prepare"
+    x: Input
+    order: PreparedOrder
+    f16_subnormals: bool
+    subgroup_size: int
+    subgroups: int  # at most `subgroup_size`
+    held: int  # octets for each invocation
+
+    def program(self) -> Program:
+        order, threads = self.order, self.subgroups * self.subgroup_size
+        format, lanes = order.format, order.lanes
+        with Builder(
+            self.name, threads, subgroup_size=self.subgroup_size, f16_subnormals=self.f16_subnormals
+        ) as b:
+            x, prepared = InputReader(b, self.x), b.buffer("prepared", u32x4, writable=True)
+            token, spans = b.workgroup[0], b.param("spans")
+            row, count = x.row(token), spans * (len(format.octets) * lanes)
+
+            def parts(item: Value) -> tuple[Value, Value, Value]:
+                octets = len(format.octets)
+                return item // (lanes * octets), item // lanes % octets, item % lanes
+
+            def read(item: Value) -> list[Value]:
+                span, octet, lane = parts(item)
+                first_k = RunPlace.of(format, span, lanes, lane).first_k(format)
+                return x.octet(row, first_k + lookup(format.octets, octet))
+
+            def write(item: Value, values: list[Value]) -> None:
+                span, octet, lane = parts(item)
+                scaled = [value * factor for value in values]
+                pairs = narrow_pairs(scaled[:4]) + narrow_pairs(scaled[4:])
+                at = order.span_start(token // order.tokens, spans, span)
+                at += order.within_span(octet, token % order.tokens, lane)
+                prepared[at] = vector([pair.bitcast(u32) for pair in pairs])
+
+            items = [b.invocation + i * threads for i in range(self.held)]
+            held, rest = [read(item) for item in items], b.invocation + self.held * threads
+            largest = Var(_largest([value for values in held for value in values]))
+            with loop(rest, count, threads) as item:
+                largest.value = maximum(largest.value, _largest(read(item)))
+            exponent = exponent_for(self._workgroup_max(b, largest.value))
+            factor = factor_of(exponent)
+
+            for item, values in zip(items, held, strict=True):
+                with when(item < count):
+                    write(item, values)
+            with loop(rest, count, threads) as item:
+                write(item, read(item))
+            with when(b.invocation.eq(0)):
+                prepared.view(u32)[b.param("x_exponents") + token] = exponent
+        return b.program
+
+    def _workgroup_max(self, b: Builder, own: Value) -> Value:
+        maxima, of_subgroup = b.shared("maxima", u32, self.subgroups), subgroup_max(own)
+        with when(b.lane.eq(0)):
+            maxima[b.subgroup] = of_subgroup
+        barrier()
+        return subgroup_max(maxima[minimum(b.lane, self.subgroups - 1)])
+
+
+def _largest(values: list[Value]) -> Value:
+    return reduce(maximum, map(magnitude_bits, values))

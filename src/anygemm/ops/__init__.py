@@ -1,0 +1,1 @@
+"""The public functions: each checks its arguments, describes a problem and runs its plan."""

@@ -1,0 +1,74 @@
+"""Bringing host arrays to a device."""
+
+import warnings
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from anygemm.core.errors import ArgumentError
+from anygemm.runtime import discovery
+from anygemm.runtime.device import Device
+from anygemm.runtime.engine import Engine
+from anygemm.runtime.tensor import Tensor
+from anygemm.runtime.views import View
+
+
+def asarray(a: ArrayLike | Tensor, device: Device | str | None = None) -> Tensor:
+    """Copy an array to a device. A Tensor that is already there is returned as it is.
+
+    f32, f16 and bool keep their type, integers become i32, and wider floats become f32.
+    """
+    if isinstance(a, Tensor) and (device is None or discovery.device(device) is a.device):
+        return a
+    array, target = real_array(a, "The array"), discovery.device(device)
+    if array.dtype.kind in "iu":
+        limits = np.iinfo(np.int32)
+        if array.size and not limits.min <= int(array.min()) <= int(array.max()) <= limits.max:
+            raise ArgumentError(
+                f"Tensors hold integers as int32, and these run from {array.min()} to "
+                f"{array.max()}. Convert them to float32 if they are to be multiplied."
+            )
+        array = array.astype(np.int32, copy=False)
+    elif array.dtype.kind != "b":
+        array = float_array(array, "The array")
+    return upload(array, target, target._engine())
+
+
+def real_array(a: Any, what: str) -> NDArray[Any]:
+    try:
+        array = np.asarray(a)
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"{what} is not an array of numbers: {error}") from error
+    if not np.can_cast(array.dtype, np.float32, "same_kind"):
+        kind = type(a).__name__ if array.dtype == object else array.dtype
+        raise ArgumentError(f"{what} must hold real numbers, not {kind}. Pass float32 or float16.")
+    return array
+
+
+def float_array(a: Any, what: str) -> NDArray[Any]:
+    """`a` as f32 or f16 in this machine's byte order; other real types become f32."""
+    array = real_array(a, what)
+    if array.dtype.type in (np.float32, np.float16):
+        return array.astype(array.dtype.type, copy=False)
+    try:
+        with np.errstate(over="raise", under="ignore"):
+            narrowed = array.astype(np.float32)
+    except FloatingPointError:
+        raise ArgumentError(
+            f"{what} holds values beyond float32, in which anygemm computes. Scale them down."
+        ) from None
+    _warn_of_narrowing(array.dtype.name)
+    return narrowed
+
+
+@cache
+def _warn_of_narrowing(dtype: str) -> None:
+    message = f"anygemm computes {dtype} as float32. Pass float32 or float16 to silence this."
+    warnings.warn(message, UserWarning, stacklevel=5)
+
+
+def upload(array: NDArray[Any], device: Device, engine: Engine) -> Tensor:
+    memory = engine.upload(np.ascontiguousarray(array).ravel().view(np.uint8))
+    return Tensor(device, engine, memory, array.dtype, View.contiguous(array.shape))

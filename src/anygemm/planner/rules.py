@@ -1,0 +1,156 @@
+"""Which kernel, config and layout suit a device: the only place that knows vendors.
+
+Thresholds come from `benchmarks/sweep.py` on an H200, unless they say otherwise.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from anygemm.core.caps import Caps, MatrixTile
+from anygemm.core.problem import Problem
+from anygemm.formats import FORMATS
+from anygemm.kernels.base import Kernel
+from anygemm.kernels.direct import Direct
+from anygemm.kernels.few_rows import FewRows
+from anygemm.kernels.matvec import MatVec
+from anygemm.kernels.packed import Packed
+from anygemm.kernels.parts.activations import Input
+from anygemm.kernels.parts.prepared import PreparedOrder
+from anygemm.kernels.parts.weights import span_count
+from anygemm.kernels.prepare import Prepare
+from anygemm.kernels.staged import Staged
+
+LEAST_BLOCK_N = 4
+"""No rule gives a workgroup fewer rows, so a slab of this many times the grid's limit fits."""
+
+_USUAL_MULTIPROCESSORS = 32  # assumed where the driver does not tell
+
+
+class Choice(NamedTuple):
+    kernel: Kernel
+    splits: int = 1
+
+
+def without_faults(caps: Caps) -> Caps:
+    """`caps` less what a driver offers and is known to get wrong."""
+    # Mesa 26's matrices assume 8 lanes. At 16 they give wrong elements or crash its compiler.
+    if caps.name.startswith("llvmpipe") and caps.subgroup_size != 8:
+        return replace(caps, tiles=())
+    return caps
+
+
+def preferred_layout(caps: Caps) -> str:
+    return "fragment" if _builds_fragments(caps) else "k_major"
+
+
+def _builds_fragments(caps: Caps) -> bool:
+    """Whether `direct` and `few_rows` are defaults: only where they were measured to win."""
+    return caps.vendor == "nvidia" and any(tile.orders for tile in caps.tiles)
+
+
+def ranking(problem: Problem, caps: Caps) -> dict[str, str]:
+    """Every kernel, best first, with what it is best at."""
+    m = problem.m
+    uses = {
+        "matvec": "needs no pre-pass and wastes no tile on very few tokens",
+        "few_rows": "feeds the matrix cores as fast as memory allows, for up to 32 tokens",
+        "direct": "decodes weights straight into matrix fragments, for many tokens",
+        "staged": "uses matrix cores of any element order, through shared memory",
+        "packed": "tiles many tokens in f32 without matrix cores",
+    }
+    on_cores = ["few_rows", "direct"] if m <= 32 else ["direct", "few_rows"]
+    order = [*on_cores, "staged"] if _builds_fragments(caps) else ["staged", *on_cores]
+    order += ["matvec", "packed"] if m <= 8 else ["packed", "matvec"]
+    if m <= (1 if _builds_fragments(caps) else 4):
+        order.insert(0, "matvec")
+    return {name: uses[name] for name in order}
+
+
+def _processors(caps: Caps) -> int:
+    return caps.multiprocessors or _USUAL_MULTIPROCESSORS
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def _spans(problem: Problem, lanes: int) -> int:
+    return span_count(FORMATS[problem.w.format], problem.w.k, lanes)
+
+
+def _with_splits(kernel: Kernel, problem: Problem, wanted_workgroups: int) -> Choice:
+    """Split K until there are enough workgroups, while each keeps 512 of it or more."""
+    rows = max(problem.w.slabs, default=1)
+    workgroups = -(-max(problem.m, 1) // kernel.block_m) * -(-rows // kernel.block_n)
+    return Choice(kernel, max(1, min(wanted_workgroups // workgroups, problem.w.k // 512, 16)))
+
+
+def _tiles(caps: Caps, tokens: int) -> list[MatrixTile]:
+    """Deepest first, then the widest that the tokens fill."""
+    return sorted(caps.tiles, key=lambda tile: (-tile.k, tile.n > tokens, -tile.m * tile.n))
+
+
+def _matvec(problem: Problem, caps: Caps) -> Iterator[Choice]:
+    tokens = min(_power_of_two(problem.m), 4)
+    for groups in (16, 8, 4):
+        if groups == 4 or groups < 2 * _spans(problem, 4):
+            yield Choice(MatVec(tokens, 16, rows=2, k_groups=groups))
+
+
+def _packed(problem: Problem, caps: Caps) -> Iterator[Choice]:
+    if problem.m > 64 and problem.w.n > 64:
+        yield _with_splits(Packed(128, 128, tokens=8, rows=8), problem, 2 * _processors(caps))
+    kernel = Packed(64, 64, tokens=8, rows=4) if problem.m > 32 else Packed(32, 64, 4, 4)
+    yield _with_splits(kernel, problem, 4 * _processors(caps))
+
+
+def _few_rows(problem: Problem, caps: Caps) -> Iterator[Choice]:
+    assert caps.subgroup_size
+    tokens = min(max(_power_of_two(problem.m), 8), 32)
+    for tile in _tiles(caps, tokens):
+        for subgroups in (16, 8, 4, 2):
+            yield Choice(
+                FewRows(max(tokens, tile.n), 2 * tile.m, tile, caps.subgroup_size, subgroups)
+            )
+
+
+def _direct(problem: Problem, caps: Caps) -> Iterator[Choice]:
+    assert caps.subgroup_size
+    for tile in _tiles(caps, problem.m):
+        most = min(max(_power_of_two(problem.m), tile.n), 128, 4 * caps.subgroup_size)
+        for tokens, subgroups in ((most, 8), (most, 4), (tile.n, 2)):
+            kernel = Direct(tokens, 2 * tile.m * subgroups, tile, caps.subgroup_size, subgroups)
+            yield _with_splits(kernel, problem, _processors(caps))
+
+
+def _staged(problem: Problem, caps: Caps) -> Iterator[Choice]:
+    """128 × 128 × 32 on 2 × 2 subgroups with one buffer is the best published for AMD's gfx1151."""
+    assert caps.subgroup_size
+    for tile in _tiles(caps, problem.m):
+        for side in (128, 64, 32):
+            tokens = min(max(_power_of_two(problem.m), 32), side)
+            if side <= 4 * caps.subgroup_size:  # narrower subgroups lack the registers
+                kernel = Staged(tokens, side, tile, caps.subgroup_size, 4, subgroups_m=2)
+                yield _with_splits(kernel, problem, 2 * _processors(caps))
+
+
+CANDIDATES: dict[str, Callable[[Problem, Caps], Iterator[Choice]]] = {
+    "matvec": _matvec,
+    "few_rows": _few_rows,
+    "direct": _direct,
+    "staged": _staged,
+    "packed": _packed,
+}
+"""A kernel's configs for a problem, best first; the first that fits the device is taken."""
+
+
+def prepare_shader(x: Input, order: PreparedOrder, spans: int, caps: Caps) -> Prepare:
+    """The smallest workgroup, of a few sizes, that holds a token in registers."""
+    size = caps.subgroup_size
+    assert size
+    octets = spans * order.lanes * len(order.format.octets)
+    most = min(size, caps.max_subgroups, caps.max_invocations // size)
+    subgroups = min(most, max(4, _power_of_two(-(-octets // (2 * size)))))
+    held = 2 if octets <= 2 * subgroups * size else 4
+    return Prepare(x, order, caps.f16_subnormals, size, subgroups, held)

@@ -1,0 +1,121 @@
+"""From a kernel and its split of K to dispatches that keep within the device's limits."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+from anygemm.core.caps import Caps
+from anygemm.core.errors import SizeError
+from anygemm.core.plan import Dispatch, Extent
+from anygemm.core.problem import Problem
+from anygemm.formats import FORMATS
+from anygemm.kernels.add_splits import AddSplits
+from anygemm.kernels.base import Operands, Product
+from anygemm.kernels.parts.activations import Input
+from anygemm.kernels.parts.output import Output
+from anygemm.kernels.parts.weights import slab_params, span_count
+from anygemm.layouts import find_packing
+from anygemm.planner.rules import Choice, prepare_shader
+from anygemm.planner.windows import most_rows, window
+
+_MOST_SCRATCH_BYTES = 256 << 20  # for prepared activations, and again for partial results
+
+
+class Schedule:
+    """Tokens go in chunks. Each chunk is prepared once, then multiplied by every slab."""
+
+    def __init__(self, problem: Problem, caps: Caps, choice: Choice) -> None:
+        self._problem, self._caps, self._kernel = problem, caps, choice.kernel
+        w, x = problem.w, problem.x
+        format = FORMATS[w.format]
+        self._packing = find_packing(format, w.layout)
+        self._order = choice.kernel.prepared(format)
+        self._spans = span_count(format, w.k, choice.kernel.lanes)
+        self._split_spans = max(1, -(-self._spans // choice.splits))
+        self.splits = max(1, -(-self._spans // self._split_spans))  # none is left empty
+
+        in_fours = x.column_stride == 1 and x.offset % 4 == 0 and x.row_stride % 4 == 0
+        self._input = Input(x.dtype, aligned=in_fours and w.k % format.block == 0)
+        self._output = Output(
+            problem.y.dtype,
+            problem.bias.dtype if problem.bias else None,
+            problem.activation,
+            stores_halves=problem.y.dtype == "f16" and caps.f16,
+        )
+
+        self._widest = max(w.slabs, default=0)
+        self._chunk = self._chunk_tokens()
+        prepared = self._order.nbytes(self._chunk, self._spans) if self._order else 0
+        partial = 4 * self.splits * self._chunk * self._widest if self.splits > 1 else 0
+        self._prepared = Extent("scratch", 0, -(-prepared // 16) * 16)
+        self._partial = Extent("scratch", -(-prepared // 256) * 256, partial)
+        self.scratch_bytes = self._partial.offset + partial
+
+    def _chunk_tokens(self) -> int:
+        problem, caps, block = self._problem, self._caps, self._kernel.block_m
+        token_axis = self._order or self.splits > 1  # those passes take a workgroup a token
+        tokens = min(max(problem.m, 1), caps.max_grid * (1 if token_axis else block))
+        tokens = most_rows("x", problem.x, problem.w.k, tokens, caps)
+        tokens = most_rows("y", problem.y, self._widest, tokens, caps)
+        if problem.bias:
+            most_rows("bias", problem.bias, self._widest, 1, caps)
+        room = min(caps.max_binding_bytes, _MOST_SCRATCH_BYTES) - 16
+        if self._order:
+            tokens = min(tokens, room // self._order.nbytes(block, self._spans) * block)
+        if self.splits > 1:
+            tokens = min(tokens, room // (4 * self.splits * max(self._widest, 1)))
+        if not tokens:
+            raise SizeError(f"its scratch memory would pass {room:,} bytes")
+        return tokens // block * block if block < tokens < problem.m else tokens
+
+    def dispatches(self) -> Iterator[Dispatch]:
+        m, slabs = self._problem.m, self._problem.w.slabs
+        for first in range(0, m if slabs else 0, self._chunk):
+            tokens = range(first, min(first + self._chunk, m))
+            x = window("x", self._problem.x, tokens, range(self._problem.w.k), self._caps)
+            buffers = {"x": x.extent, "prepared": self._prepared, "partial": self._partial}
+            params = {**x.params, "m": len(tokens), "k": self._problem.w.k, "spans": self._spans}
+            if self._order:
+                params["x_exponents"] = self._order.exponents_at(len(tokens), self._spans)
+                shader = prepare_shader(self._input, self._order, self._spans, self._caps)
+                yield Dispatch(shader, buffers, params, (len(tokens), 1, 1))
+            for slab, bottom in enumerate(accumulate(slabs)):
+                yield from self._product(
+                    slab, tokens, range(bottom - slabs[slab], bottom), buffers, params
+                )
+
+    def _product(
+        self,
+        slab: int,
+        tokens: range,
+        rows: range,
+        buffers: dict[str, Extent],
+        params: dict[str, int],
+    ) -> Iterator[Dispatch]:
+        problem, caps, kernel, m, n = (
+            self._problem,
+            self._caps,
+            self._kernel,
+            len(tokens),
+            len(rows),
+        )
+        y = window("y", problem.y, tokens, rows, caps)
+        w = Extent(f"w{slab}", 0, self._packing.slab_bytes(n, problem.w.k))
+        buffers = {**buffers, "w": w, "y": y.extent}
+        params = {**params, **y.params, **slab_params(self._packing, n, problem.w.k)}
+        params |= {"split_spans": self._split_spans, "y_split_stride": m * n}
+        if problem.bias:
+            bias = window("bias", problem.bias, range(1), rows, caps)
+            buffers["bias"] = bias.extent
+            params |= bias.params
+
+        x = None if self._order else self._input
+        output = self._output if self.splits == 1 else Output()
+        shader = Product(kernel, Operands(self._packing, x, output, caps.f16_subnormals))
+        grid = -(-m // kernel.block_m), -(-n // kernel.block_n), self.splits
+        if self.splits == 1:
+            yield Dispatch(shader, buffers, params, grid)
+            return
+        dense = {"y_offset": 0, "y_row_stride": n, "y_column_stride": 1}
+        yield Dispatch(shader, {**buffers, "y": self._partial}, {**params, **dense}, grid)
+        adder = AddSplits(self.splits, self._output, caps.f16_subnormals)
+        yield Dispatch(adder, buffers, params, (-(-n // adder.block_n), m, 1))

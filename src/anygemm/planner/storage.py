@@ -1,0 +1,65 @@
+"""How a weight is stored: its layout, its slabs, and the dispatches that finish its upload."""
+
+from anygemm.core.caps import Caps
+from anygemm.core.errors import SizeError
+from anygemm.core.plan import Dispatch, Extent
+from anygemm.core.problem import Stored
+from anygemm.formats.base import Format
+from anygemm.kernels.parts.weights import slab_params, span_count
+from anygemm.kernels.repack import Repack, repack_params
+from anygemm.kernels.row_exponents import RowExponents
+from anygemm.layouts import Packing, find_packing
+from anygemm.planner.rules import LEAST_BLOCK_N, preferred_layout
+
+_MOST_SLAB_BYTES = 256 << 20  # bounds the second copy that exists while a slab is repacked
+_MOST_FILL = 1.03  # zero rows that fill the last tile may add this much memory
+
+
+def plan_storage(format: Format, n: int, k: int, layout: str | None, caps: Caps) -> Stored:
+    """Choose a layout, unless one is given, and cut the rows into slabs that one binding holds."""
+    room = min(caps.max_binding_bytes, caps.max_buffer_bytes, _MOST_SLAB_BYTES)
+    if layout is None:
+        packing = find_packing(format, preferred_layout(caps))
+        wasteful = packing.tiles(n) * packing.layout.tile_rows > n * _MOST_FILL
+        layout = "rows" if wasteful or packing.slab_bytes(1, k) > room else packing.layout.name
+    packing = find_packing(format, layout)
+    if packing.slab_bytes(1, k) > room:
+        raise SizeError(
+            f"A {format.name} row of {k:,} weights needs {packing.slab_bytes(1, k):,} bytes in the "
+            f"layout {layout!r}, and {caps.name} takes at most {room:,} at once. "
+            "Split the weight along K and add the products."
+        )
+    height = packing.layout.tile_rows
+    most = max(1, (room - 32) // (packing.data_bytes(height, k) + height)) * height
+    most = min(most, caps.max_grid * LEAST_BLOCK_N)
+    if n <= most:
+        return Stored(format.name, layout, n, k, (n,) if n else ())
+    # Slabs of about equal size, in whole row blocks of every kernel where they can be.
+    unit = next(unit for unit in (256, 16, 1) if unit <= most)
+    count = -(-n // (most // unit * unit))
+    rows = -(-n // (count * unit)) * unit
+    return Stored(format.name, layout, n, k, tuple(min(rows, n - top) for top in range(0, n, rows)))
+
+
+def plan_upload(packing: Packing, rows: int, k: int, caps: Caps) -> list[Dispatch]:
+    """What turns "raw", the file's bytes, into the slab "w"; `rows` is written there directly."""
+    if not k:
+        return []
+    slab = Extent("w", 0, packing.slab_bytes(rows, k))
+    dispatches = []
+    if packing.layout.repacks:
+        blocks = packing.format.blocks(k)
+        grid = packing.tiles(rows), min(blocks, caps.max_grid), 1
+        buffers = {
+            "raw": Extent("raw", 0, -(-rows * blocks * packing.format.block_bytes // 4) * 4),
+            "table": Extent("table", 0, 4 * packing.tile_bytes),
+            "w": slab,
+        }
+        params = {**repack_params(packing, rows, k), "grid_y": grid[1]}
+        dispatches.append(Dispatch(Repack(), buffers, params, grid))
+    if caps.tiles:  # only the matrix kernels narrow weights
+        shader = RowExponents(packing, caps.f16_subnormals)
+        spans = span_count(packing.format, k, shader.lanes)
+        params = {**slab_params(packing, rows, k), "spans": spans}
+        dispatches.append(Dispatch(shader, {"w": slab}, params, (-(-rows // shader.block_n), 1, 1)))
+    return dispatches

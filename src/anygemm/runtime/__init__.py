@@ -1,0 +1,1 @@
+"""All mutable state: devices, their memory and caches, tensors, weights and recordings."""

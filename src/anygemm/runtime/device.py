@@ -1,0 +1,56 @@
+"""A device as users hold it."""
+
+import threading
+
+from anygemm.backends.base import Adapter
+from anygemm.planner.rules import without_faults
+from anygemm.runtime.engine import Engine
+from anygemm.runtime.recording import Recording
+from anygemm.runtime.settings import without
+
+
+class Device:
+    """A GPU, a software driver or a simulated profile. It opens when first used."""
+
+    def __init__(self, adapter: Adapter, disabled: frozenset[str] = frozenset()) -> None:
+        self._adapter, self._caps = adapter, without(without_faults(adapter.caps), disabled)
+        self._opened: Engine | None = None
+        self._opening = threading.Lock()
+
+    @property
+    def id(self) -> str:
+        """What selects it in `device()`, such as "vulkan:0"."""
+        return self._adapter.id
+
+    @property
+    def name(self) -> str:
+        return self._caps.name
+
+    @property
+    def kind(self) -> str:
+        """One of discrete, integrated, virtual, cpu and simulated."""
+        return self._caps.kind
+
+    def __repr__(self) -> str:
+        return f"<Device {self.id} ({self.name})>"
+
+    def record(self) -> Recording:
+        """`with device.record() as step:` records the products in the block, for `step.run()`."""
+        return Recording(self._engine())
+
+    def synchronize(self) -> None:
+        """Wait for all queued work."""
+        self._engine().synchronize()
+
+    def close(self) -> None:
+        """Free everything on the device. Its tensors and weights end; new ones reopen it."""
+        with self._opening:
+            if self._opened:
+                self._opened.close()
+                self._opened = None
+
+    def _engine(self) -> Engine:
+        with self._opening:
+            if self._opened is None or self._opened.closed:
+                self._opened = Engine(self._adapter.open(), self._caps)
+            return self._opened

@@ -1,0 +1,181 @@
+"""An open device: its back end, memory, caches and lock."""
+
+import threading
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from anygemm import planner
+from anygemm.backends.base import Backend, Binding, Bytes, Launch, Pipeline
+from anygemm.core.caps import Caps, MatrixTile
+from anygemm.core.errors import ArgumentError, DeviceError, DeviceLostError
+from anygemm.core.plan import Dispatch, Extent, Plan, Shader
+from anygemm.core.problem import Problem
+from anygemm.kernels.probe import Probe
+from anygemm.runtime.pool import Allocation, Pool
+
+_CACHE_ENTRIES = 2048
+_FLUSH_WORK = 1 << 35  # multiply-adds queued before they are started; hides a submission's cost
+
+Key = TypeVar("Key", bound=Hashable)
+Cached = TypeVar("Cached")
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A pipeline, and the order in which it takes its buffers and parameters."""
+
+    pipeline: Pipeline
+    buffers: tuple[str, ...]
+    params: tuple[str, ...]
+
+
+@dataclass
+class Capture:
+    """What a recording has gathered."""
+
+    launches: list[Launch] = field(default_factory=list)
+    memory: list[Allocation] = field(default_factory=list)  # kept out of the pool
+
+
+def _remember(cache: dict[Key, Cached], key: Key, value: Cached) -> Cached:
+    if len(cache) >= _CACHE_ENTRIES:
+        del cache[next(iter(cache))]
+    cache[key] = value
+    return value
+
+
+class Engine:
+    """`with engine:` takes the lock, and must surround every use of `backend` and `pool`."""
+
+    def __init__(self, backend: Backend, caps: Caps) -> None:
+        self.backend, self.caps, self.pool = backend, caps, Pool(backend)
+        self.closed = False
+        self.captures: dict[int, Capture] = {}  # by the thread that is recording
+        self.compiled: dict[Shader, Compiled] = {}
+        self._lock = threading.RLock()
+        self._plans: dict[Problem, Plan] = {}
+        self._launches: dict[tuple[Any, ...], list[Launch]] = {}
+        self._scratch = self.pool.take(0)
+        self._queued_work = 0
+        self.caps = replace(caps, tiles=tuple(self._probed(tile) for tile in caps.tiles))
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        if self.closed:
+            self._lock.release()
+            raise DeviceError(
+                f"{self.caps.name} was closed or lost, and its tensors, weights and recordings "
+                "with it. Make them again; the device reopens by itself."
+            )
+
+    def __exit__(self, _type: object, error: BaseException | None, _trace: object) -> None:
+        try:
+            if isinstance(error, DeviceLostError):
+                self.close()
+        finally:
+            self._lock.release()
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+            self._launches.clear()
+            self.compiled.clear()
+            self.backend.close()
+
+    def allocate(self, nbytes: int) -> Allocation:
+        with self:
+            return self.pool.take(nbytes)
+
+    def upload(self, data: Bytes) -> Allocation:
+        with self:
+            memory = self.pool.take(data.nbytes)
+            if data.nbytes:
+                self.backend.write(memory.buffer, 0, data)
+            return memory
+
+    def download(self, memory: Allocation, offset: int, nbytes: int) -> Bytes:
+        self.refuse_while_recording("Reading from the device")
+        data = np.empty(nbytes, np.uint8)
+        with self:
+            if nbytes:
+                self.backend.read(memory.buffer, offset, data)
+        return data
+
+    def synchronize(self) -> None:
+        with self:
+            self.backend.synchronize()
+            self.pool.collect()
+
+    def refuse_while_recording(self, what: str) -> None:
+        if threading.get_ident() in self.captures:
+            raise ArgumentError(
+                f"{what} cannot be recorded: nothing runs until `run()`. Inside `record()` use "
+                "only Tensors from `asarray`, and read results after the recording has run."
+            )
+
+    def plan(self, problem: Problem) -> Plan:
+        with self:
+            found = self._plans.get(problem)
+            return found or _remember(self._plans, problem, planner.plan(problem, self.caps))
+
+    def compile(self, shader: Shader) -> Compiled:
+        if shader not in self.compiled:
+            program = shader.program()
+            names = tuple(slot.name for slot in program.buffers)
+            self.compiled[shader] = Compiled(self.backend.compile(program), names, program.params)
+        return self.compiled[shader]
+
+    def bind(
+        self, dispatches: Iterable[Dispatch], operands: Mapping[str, Allocation]
+    ) -> list[Launch]:
+        launches = []
+        for dispatch in dispatches:
+            compiled = self.compile(dispatch.shader)
+            extents = [dispatch.buffers[name] for name in compiled.buffers]
+            bindings = [
+                Binding(operands[name].buffer, offset, size) for name, offset, size in extents
+            ]
+            params = [dispatch.params[name] & 0xFFFFFFFF for name in compiled.params]
+            launches.append(self.backend.bind(compiled.pipeline, bindings, params, dispatch.grid))
+        return launches
+
+    def bind_plan(self, plan: Plan, operands: Sequence[Allocation]) -> list[Launch]:
+        """`operands` are x, y, the bias if there is one, and the slabs."""
+        if plan.scratch_bytes > self._scratch.nbytes:
+            self._scratch = self.pool.take(plan.scratch_bytes)
+            self._launches.clear()
+        names = ["x", "y", "bias"] if plan.problem.bias else ["x", "y"]
+        names += [f"w{slab}" for slab in range(len(plan.problem.w.slabs))]
+        named = dict(zip(names, operands, strict=True))
+        return self.bind(plan.dispatches, {**named, "scratch": self._scratch})
+
+    def multiply(self, problem: Problem, operands: Sequence[Allocation]) -> None:
+        """Queue or record a product. Every eager call passes here."""
+        key = (problem, *[operand.buffer for operand in operands])
+        with self:
+            launches = self._launches.get(key)
+            if launches is None:
+                launches = self.bind_plan(self.plan(problem), operands)
+                _remember(self._launches, key, launches)
+            if self.captures and (capture := self.captures.get(threading.get_ident())):
+                capture.launches += launches
+                capture.memory += [*operands, self._scratch]
+                return
+            self.backend.run(launches)
+            self._queued_work += problem.m * problem.w.n * problem.w.k
+            if self._queued_work >= _FLUSH_WORK:
+                self._queued_work = 0
+                self.backend.flush()
+
+    def _probed(self, tile: MatrixTile) -> MatrixTile:
+        assert self.caps.subgroup_size
+        probe = Probe(tile, self.caps.subgroup_size)
+        memory = {name: self.upload(indices) for name, indices in probe.indices().items()}
+        memory["found"] = self.allocate(probe.found_bytes)
+        extents = {name: Extent(name, 0, buffer.nbytes) for name, buffer in memory.items()}
+        self.backend.run(self.bind([Dispatch(probe, extents, {}, (1, 1, 1))], memory))
+        found = self.download(memory["found"], 0, probe.found_bytes)
+        return replace(tile, orders=probe.orders(found))

@@ -1,0 +1,52 @@
+"""Products recorded once and replayed with no Python for each dispatch."""
+
+from __future__ import annotations
+
+import threading
+
+from anygemm.backends.base import Replay
+from anygemm.core.errors import ArgumentError
+from anygemm.runtime.engine import Capture, Engine
+
+
+class Recording:
+    """Inside its `with` block, this thread's products on the device are recorded, not run.
+
+    It keeps their tensors and weights alive, and each `run` reads their contents anew.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._capture = engine, Capture()
+        self._replay: Replay | None = None
+
+    def __enter__(self) -> Recording:
+        self._engine.refuse_while_recording("Another recording")
+        self._replay, self._capture = None, Capture()
+        self._engine.captures[threading.get_ident()] = self._capture
+        return self
+
+    def __exit__(self, _type: object, error: BaseException | None, _trace: object) -> None:
+        del self._engine.captures[threading.get_ident()]
+        if error is None:
+            with self._engine:
+                self._replay = self._engine.backend.record([self._capture.launches])
+
+    def run(self) -> None:
+        """Start the recorded products, without waiting for them."""
+        replay = self._finished()
+        with self._engine:
+            self._engine.backend.replay(replay)
+
+    def _time(self) -> float:
+        """Run, wait, and return the seconds taken by the device's clock."""
+        replay = self._finished()
+        with self._engine:
+            return self._engine.backend.time(replay)
+
+    def _finished(self) -> Replay:
+        if self._replay is None:
+            raise ArgumentError(
+                "This recording is unfinished. Run it once its `with` block has ended well."
+            )
+        self._engine.refuse_while_recording("Running a recording")
+        return self._replay

@@ -1,0 +1,75 @@
+"""Shapes, strides and offsets in elements: the host's arithmetic behind every view."""
+
+import operator
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from anygemm.core.errors import IndexingError
+
+
+class View(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @staticmethod
+    def contiguous(shape: tuple[int, ...]) -> "View":
+        return View(shape, tuple([prod(shape[axis + 1 :]) for axis in range(len(shape))]))
+
+    def reach(self) -> range:
+        """From the lowest element to the highest."""
+        if 0 in self.shape:
+            return range(0)
+        ends = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        low, high = sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends)
+        return range(self.offset + low, self.offset + high + 1)
+
+    def overlaps(self, other: "View") -> bool:
+        """Whether two views of one buffer share an element."""
+        # NumPy solves this exactly from addresses alone; the stand-ins are never read.
+        anchor = np.empty(1, np.uint8)
+        first, second = (
+            as_strided(as_strided(anchor, (view.offset + 1,), (1,))[-1:], view.shape, view.strides)
+            for view in (self, other)
+        )
+        return np.shares_memory(first, second)
+
+    def indexed(self, key: Any) -> "View":
+        """NumPy's basic indexing: integers, slices, None and one Ellipsis."""
+        items = list(key) if isinstance(key, tuple) else [key]
+        ellipses = [at for at, item in enumerate(items) if item is Ellipsis]
+        used = sum(item is not None for item in items) - len(ellipses)
+        if used > len(self.shape) or len(ellipses) > 1:
+            raise IndexingError(f"The index {key!r} does not fit a tensor of shape {self.shape}.")
+        at = ellipses[0] if ellipses else len(items)
+        items[at : at + 1] = [slice(None)] * (len(self.shape) - used)
+
+        axes, kept, offset = iter(zip(self.shape, self.strides, strict=True)), [], self.offset
+        for item in items:
+            if item is None:
+                kept.append((1, 0))
+                continue
+            size, stride = next(axes)
+            picked = _pick(item, size)
+            if isinstance(picked, range):
+                kept.append((len(picked), stride * picked.step))
+                picked = picked.start if picked else 0
+            offset += picked * stride
+        return View(tuple(size for size, _ in kept), tuple(stride for _, stride in kept), offset)
+
+
+def _pick(item: Any, size: int) -> range | int:
+    try:
+        if isinstance(item, bool):
+            raise TypeError
+        return range(size)[item if isinstance(item, slice) else operator.index(item)]
+    except IndexError:
+        raise IndexingError(f"The index {item} is outside an axis of size {size}.") from None
+    except (TypeError, ValueError):
+        raise IndexingError(
+            f"A tensor takes integers, slices, None and ... as indices, not {item!r}. "
+            "For other indexing use its `.numpy()`."
+        ) from None
