@@ -7,7 +7,7 @@ from pathlib import Path
 from textwrap import dedent
 
 ROOT = Path(__file__).parents[2]
-BENCH = "from tests.backends.test_vulkan_work import Bench\n"
+BENCH = "from tests.backends.vulkan_bench import Bench\n"
 
 
 def python(source, **environment):
@@ -52,7 +52,7 @@ def test_exit_is_clean_with_work_pending_and_objects_alive():
     source = """
         import threading
         from anygemm.core.errors import DeviceError
-        from tests.backends.test_vulkan_work import affine_program
+        from tests.backends.vulkan_bench import affine_program
 
         bench = Bench()
         cycle = [bench.launch(bench.filled(1), bench.filled(0))]

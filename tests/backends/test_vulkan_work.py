@@ -1,4 +1,4 @@
-"""The Vulkan back end at work: transfers, ordering, recordings and memory, on a real driver."""
+"""The Vulkan back end at work: transfers, ordering, recordings and programs, on a real driver."""
 
 import gc
 import weakref
@@ -9,64 +9,21 @@ import pytest
 
 from anygemm.backends.base import Binding
 from anygemm.backends.vulkan import _generated as vk
-from anygemm.backends.vulkan import adapters, heaps, staging
+from anygemm.backends.vulkan import heaps, staging
 from anygemm.backends.vulkan.queue import COMMANDS_PER_SUBMISSION, MAX_IN_FLIGHT
 from anygemm.core.errors import (
     ArgumentError,
     DeviceError,
-    DeviceLostError,
-    OutOfMemoryError,
-    SizeError,
 )
 from anygemm.lang import Builder, subgroup_add, u32
-
-WORDS = 64
-BYTES = 4 * WORDS
-MIB = 1 << 20
-SUCCESS, ERROR_UNKNOWN = 0, -13
-
-
-def affine_program():
-    with Builder("affine", WORDS) as b:
-        source, target = b.buffer("source", u32), b.buffer("target", u32, writable=True)
-        target[b.invocation] = source[b.invocation] * 3 + b.param("step")
-    return b.program
-
-
-class Bench:
-    """An open device, one small program, and ways to watch or break the driver's commands."""
-
-    def __init__(self):
-        self.backend = adapters()[0].open()
-        self.calls = self.backend._device.calls
-        self.affine = self.backend.compile(affine_program())
-
-    def filled(self, word, nbytes=BYTES):
-        buffer = self.backend.allocate(nbytes)
-        self.backend.write(buffer, 0, np.full(WORDS, word, np.uint32).view(np.uint8))
-        return buffer
-
-    def launch(self, source, target, step=1):
-        bindings = [Binding(source, 0, BYTES), Binding(target, 0, BYTES)]
-        return self.backend.bind(self.affine, bindings, [step], (1, 1, 1))
-
-    def word(self, buffer):
-        words = np.empty(WORDS, np.uint32)
-        self.backend.read(buffer, 0, words.view(np.uint8))
-        (only,) = set(words.tolist())
-        return only
-
-    def watch(self, name, instead=lambda *args: None):
-        """The calls made from now on. Where `instead` gives a result, the driver is not called."""
-        command, seen = getattr(self.calls, name), []
-
-        def watched(*args):
-            seen.append(args)
-            result = instead(*args)
-            return command(*args) if result is None else result
-
-        setattr(self.calls, name, watched)
-        return seen
+from tests.backends.vulkan_bench import (
+    BYTES,
+    ERROR_UNKNOWN,
+    SUCCESS,
+    WORDS,
+    Bench,
+    affine_program,
+)
 
 
 @pytest.fixture
@@ -98,6 +55,15 @@ class TestTransfers:
         found = np.zeros(len(expected) - 3, np.uint8)
         bench.backend.read(buffer, 3, found)
         np.testing.assert_array_equal(found, expected[3:])
+
+    def test_the_ring_waits_for_a_busy_device(self, bench):
+        backend, data = bench.backend, noise(1 << 15)
+        buffer, found = backend.allocate(len(data)), np.zeros_like(data)
+        bindings = [Binding(bench.filled(0), 0, BYTES) for _ in range(2)]
+        backend.run([backend.bind(bench.affine, bindings, [0], (65535, 2, 1))])
+        backend.write(buffer, 0, data)
+        backend.read(buffer, 0, found)
+        np.testing.assert_array_equal(found, data)
 
     def test_small_writes_do_not_wait(self, bench):
         waits = bench.watch("vkWaitSemaphores")
@@ -199,6 +165,24 @@ class TestRecordings:
             bench.backend.replay(replay)
         assert len(submissions) == 10
         assert bench.word(a) == (3**10 - 1) // 2
+
+    def test_barriers_reach_across_batches_and_eager_work(self, bench):
+        """The validation layer does not follow a shader's accesses between command buffers."""
+        backend = bench.backend
+        a, b, c, d, e = (bench.filled(1) for _ in range(5))
+        backend.run([bench.launch(e, a)])
+        barriers = bench.watch("vkCmdPipelineBarrier")
+        replay = backend.record([[bench.launch(a, b)], [bench.launch(b, c)]])
+        assert len(barriers) == 1
+        backend.replay(replay)
+        assert len(barriers) == 2
+        backend.run([bench.launch(e, d)])
+        assert len(barriers) == 2
+        backend.run([bench.launch(c, d)])
+        assert len(barriers) == 3
+        backend.replay(replay)
+        backend.run([bench.launch(c, e)])
+        assert len(barriers) == 5
 
     def test_timing_runs_the_recording_once(self, bench):
         a, b = bench.filled(0), bench.filled(0)
@@ -313,101 +297,3 @@ class TestPrograms:
         bindings = [Binding(bench.filled(0), offset, size)] * 2
         with pytest.raises(ArgumentError, match=complaint):
             bench.backend.bind(bench.affine, bindings, params, grid)
-
-
-class TestMemory:
-    def test_thousands_of_buffers_share_an_allocation(self, bench):
-        allocations = bench.watch("vkAllocateMemory")
-        for _ in range(2):
-            for buffer in [bench.backend.allocate(16) for _ in range(5000)]:
-                bench.backend.free(buffer)
-            bench.backend.synchronize()
-        assert len(allocations) == 1
-
-    def test_a_big_buffer_is_released_after_its_work(self, bench):
-        target = bench.filled(0)
-        releases = bench.watch("vkFreeMemory")
-        big = bench.filled(2, 272 * MIB)
-        bench.backend.run([bench.launch(big, target)])
-        bench.backend.free(big)
-        assert not releases
-        assert bench.word(target) == 7
-        assert len(releases) == 1
-
-    def test_a_full_device_says_so_and_goes_on(self, bench):
-        def at_most_4_mib(_device, request, *_):
-            return vk.ERROR_OUT_OF_DEVICE_MEMORY if request.allocationSize > 4 * MIB else None
-
-        bench.watch("vkAllocateMemory", at_most_4_mib)
-        with pytest.raises(OutOfMemoryError, match=r"8,388,608 bytes are needed.* [\d,]+ are free"):
-            bench.backend.allocate(8 * MIB)
-        assert bench.word(bench.filled(9)) == 9
-
-    def test_memory_still_in_use_is_waited_for_before_giving_up(self, bench):
-        releases = bench.watch("vkFreeMemory")
-        bench.backend.free(bench.filled(1))
-        bench.watch(
-            "vkAllocateMemory", lambda *_: None if releases else vk.ERROR_OUT_OF_DEVICE_MEMORY
-        )
-        assert bench.word(bench.filled(2, 272 * MIB)) == 2
-
-    def test_sizes_past_the_limits_never_reach_the_driver(self, bench):
-        caps = bench.backend.caps
-        with pytest.raises(OutOfMemoryError):
-            bench.backend.allocate(caps.memory_bytes + 16)
-        with pytest.raises((SizeError, OutOfMemoryError)):
-            bench.backend.allocate(caps.max_buffer_bytes + 16)
-
-
-class TestFailures:
-    @pytest.mark.parametrize("command", ["vkWaitSemaphores", "vkQueueSubmit"])
-    def test_a_lost_device_raises_and_can_be_opened_again(self, bench, command):
-        buffer = bench.filled(1)
-        bench.watch(command, lambda *_: vk.ERROR_DEVICE_LOST)
-        for _ in range(2):
-            with pytest.raises(DeviceLostError, match=r"(?i)open it again"):
-                bench.backend.synchronize()
-        bench.backend.free(buffer)
-        bench.backend.close()
-        again = Bench()
-        assert again.word(again.filled(4)) == 4
-        again.backend.close()
-
-    def test_a_counter_that_jumps_means_a_lost_device(self, bench):
-        def jump(_device, _semaphore, counter):
-            counter.value = 2**64 - 1
-            return SUCCESS
-
-        bench.watch("vkGetSemaphoreCounterValue", jump)
-        with pytest.raises(DeviceLostError):
-            bench.word(bench.filled(1))
-
-    @pytest.mark.parametrize("name", ["vkEndCommandBuffer", "vkQueueSubmit", "vkWaitSemaphores"])
-    def test_an_interrupt_loses_no_work(self, bench, name):
-        command = getattr(bench.calls, name)
-
-        def interrupted(*args):
-            setattr(bench.calls, name, command)
-            command(*args)
-            raise KeyboardInterrupt
-
-        a, b = bench.filled(1), bench.filled(0)
-        bench.backend.run([bench.launch(a, b)])
-        setattr(bench.calls, name, interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            bench.backend.synchronize()
-        assert bench.word(b) == 4
-
-    def test_a_closed_device_refuses_work(self, bench):
-        buffer = bench.filled(1)
-        launch = bench.launch(buffer, bench.filled(0))
-        bench.backend.run([launch])
-        bench.backend.close()
-        bench.backend.free(buffer)
-        for attempt in (
-            lambda: bench.word(buffer),
-            lambda: bench.backend.run([launch]),
-            lambda: bench.backend.compile(affine_program()),
-        ):
-            with pytest.raises(DeviceError, match="closed"):
-                attempt()
