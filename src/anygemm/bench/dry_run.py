@@ -1,0 +1,69 @@
+"""Planning a product from its shapes alone, so that no weight has to be read or uploaded."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from anygemm.core.errors import ArgumentError, OutOfMemoryError
+from anygemm.core.plan import Plan
+from anygemm.formats import find_format
+from anygemm.gguf_file import TensorInfo
+from anygemm.layouts import LAYOUTS
+from anygemm.ops.linear import _describe, _require_one_of
+from anygemm.planner.storage import plan_storage
+from anygemm.runtime import settings
+from anygemm.runtime.device import Device
+from anygemm.runtime.views import View
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Where and how to multiply. None leaves a choice to anygemm."""
+
+    device: Device
+    layout: str | None = None
+    kernel: str | None = None
+    precision: str | None = None
+
+    def for_tensor(self, tensor: TensorInfo) -> "Setup":
+        """A stack of matrices is uploaded without repacking, unless it is taken apart."""
+        return replace(self, layout=self.layout or "rows") if len(tensor.shape) > 2 else self
+
+
+def plan_product(format: str, m: int, n: int, k: int, setup: Setup) -> Plan:
+    """What `explain` gives for contiguous f32 activations and such a weight."""
+    found = find_format(format)
+    if not found.element_bytes and k % found.block:
+        above = found.blocks(k) * found.block
+        raise ArgumentError(
+            f"{found.name} rows hold whole blocks of {found.block}, and K is {k}. "
+            f"Use a multiple of {found.block}, such as {above}."
+        )
+    # Planning what cannot be held would take minutes, and timing it would fill the host first.
+    needed, memory = n * found.row_bytes(k) + 4 * m * (k + n), setup.device._caps.memory_bytes
+    if needed > memory:
+        raise OutOfMemoryError(
+            f"M = {m}, N = {n} and K = {k} take {needed:,} bytes, and {setup.device.name} has "
+            f"{memory:,}. Use smaller sizes."
+        )
+    _require_one_of("layout", setup.layout, LAYOUTS)
+    engine = setup.device._engine()  # opened, since a plan depends on the probed element order
+    stored = plan_storage(found, n, k, setup.layout or settings.default_layout(), engine.caps)
+    x = View.contiguous((m, k)), np.dtype(np.float32)
+    call = _describe(x, stored, (), None, None, None, setup.precision, setup.kernel)
+    return engine.plan(call.problems[0][1])
+
+
+def plan_tensor(tensor: TensorInfo, m: int, setup: Setup) -> Plan:
+    """The plan for a file's matrix, or for one matrix of a stack."""
+    if not is_matrix(tensor):
+        raise ArgumentError(
+            f"The tensor {tensor.name!r} has shape {list(tensor.shape)}, which holds no matrix. "
+            "`anygemm inspect` lists the shapes."
+        )
+    n, k = tensor.shape[-2:]
+    return plan_product(tensor.format, m, n, k, setup.for_tensor(tensor))
+
+
+def is_matrix(tensor: TensorInfo) -> bool:
+    return len(tensor.shape) >= 2 and all(tensor.shape)

@@ -1,0 +1,63 @@
+"""Measuring one product: its time, and the error of the output that was timed."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from anygemm.bench.timing import median_seconds
+from anygemm.bench.workload import Matrix, Workload
+from anygemm.core.plan import Plan
+from anygemm.core.problem import Precision
+from anygemm.formats import find_format
+from anygemm.ops.linear import explain
+from anygemm.runtime.device import Device
+
+ERROR_BOUNDS: dict[Precision, float] = {"f32": 1e-5, "f16": 1e-3, "int8": 1e-2}
+"""The most that ‖y − y64‖ / ‖y64‖ may be."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    plan: Plan
+    weight_bytes: int  # as in a file
+    seconds: float
+    error: float
+
+    @property
+    def tflops(self) -> float:
+        problem = self.plan.problem
+        return self._per_second(2 * problem.m * problem.w.n * problem.w.k) / 1e12
+
+    @property
+    def weight_gb_per_second(self) -> float:
+        return self._per_second(self.weight_bytes) / 1e9
+
+    @property
+    def error_bound(self) -> float:
+        return ERROR_BOUNDS[self.plan.problem.precision]
+
+    @property
+    def accurate(self) -> bool:
+        """False for an error of NaN too."""
+        return self.error <= self.error_bound
+
+    def _per_second(self, amount: int) -> float:
+        # A coarse clock can read zero.
+        return amount / self.seconds if self.seconds else float("inf")
+
+
+def measure(
+    matrix: Matrix, m: int, kernel: str | None = None, precision: str | None = None
+) -> Measurement:
+    """One product's time by the device's clock, f32 in and out, and the timed output's error."""
+    work = Workload(matrix, m)
+    plan = explain(work.inputs[0], matrix.copies[0], kernel=kernel, precision=precision)
+    timer = work.record(kernel=kernel, precision=precision)._time
+    (total,) = median_seconds([timer]) if matrix.on_gpu else median_seconds([timer], 0.0, 3)
+    return Measurement(plan, matrix.raw.nbytes, total / work.count, work.error(work.output.numpy()))
+
+
+def random_matrix(format: str, n: int, k: int, device: Device, layout: str | None = None) -> Matrix:
+    found = find_format(format)
+    raw = found.random_rows(np.random.default_rng(0), n, k)
+    return Matrix(raw, found.name, (n, k), device, layout)

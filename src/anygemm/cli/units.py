@@ -1,0 +1,23 @@
+"""Numbers as people read them."""
+
+import math
+
+
+def figure(value: float) -> str:
+    """Three significant digits, and every digit before the point."""
+    if not math.isfinite(value) or value < 1e-4:
+        return f"{value:.2g}"
+    return f"{value:.{max(0, 2 - math.floor(math.log10(value)))}f}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{figure(seconds * 1e6)} us"
+    return f"{figure(seconds * 1e3)} ms" if seconds < 1 else f"{figure(seconds)} s"
+
+
+def memory(nbytes: int) -> str:
+    for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if nbytes >= size:
+            return f"{figure(nbytes / size)} {unit}"
+    return f"{nbytes} B"
