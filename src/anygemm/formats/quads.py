@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from anygemm.lang import Value, f16x2, f32, fma, vector
+from anygemm.lang import Value, f16x2, f32, fma, opaque, vector
 
 PAIRS = ((0, 2), (1, 3))
 """How a quad's weights pair up as f16: one mask takes bytes 0 and 2 of a word at once."""
@@ -49,7 +49,7 @@ def byte_fields(
     for source in (word, word >> 16):
         for place in (shift, shift + 8):
             exponent = 23 - place + log_unit
-            biased = (source & (1 << bits) - 1 << place | exponent + 127 << 23).bitcast(f32)
+            biased = (source & (1 << bits) - 1 << place | opaque(exponent + 127 << 23)).bitcast(f32)
             fields.append(biased - (2.0**exponent + less * 2.0**log_unit))
     return fields
 
@@ -74,7 +74,7 @@ class Codes:
         """The weights as two f16x2, by the trick of `byte_fields`, two at a time."""
         exponent = 10 - self.shift
         mask = ((1 << self.bits) - 1 << self.shift) * 0x10001
-        power = (exponent + 15 << 10) * 0x10001
+        power = opaque((exponent + 15 << 10) * 0x10001)
         zero = 2.0**exponent + 2.0 ** (self.bits - 1)
         return [
             _affine((source & mask | power).bitcast(f16x2) - zero, *self.scale.halves)
@@ -108,4 +108,4 @@ Quad = Codes | Floats
 
 def merge_bits(low: Value, high: Value) -> Value:
     """In each byte, the low nibble of `low` under the high nibble of `high`."""
-    return low ^ (low ^ high) & 0xF0F0F0F0
+    return low ^ (low ^ high) & opaque(0xF0F0F0F0)

@@ -102,8 +102,11 @@ class MatrixKernel(Kernel):
             f16_subnormals=f16_subnormals,
         )
 
-    def prepared(self, format: Format) -> PreparedOrder:
+    def order(self, format: Format) -> PreparedOrder:
         return PreparedOrder(format, self.block_m, self.lanes)
+
+    def prepared(self, format: Format) -> PreparedOrder | None:
+        return self.order(format)
 
     def refusal(self, caps: Caps) -> str | None:
         if self.tile not in caps.tiles or self.subgroup_size != caps.subgroup_size:

@@ -36,7 +36,7 @@ class Direct(MatrixKernel):
         return order_refusal(self.tile)
 
     def trace(self, b: Builder, operands: Operands) -> None:
-        fragments, order = Fragments.of(self.tile), self.prepared(operands.packing.format)
+        fragments, order = Fragments.of(self.tile), self.order(operands.packing.format)
         w, x = WeightReader(b, operands.packing), PreparedReader(b, order)
         y = OutputWriter(b, operands.y)
         own_rows, lane = self.block_n // self.subgroups, b.lane

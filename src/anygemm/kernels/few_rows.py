@@ -43,7 +43,7 @@ class FewRows(MatrixKernel):
         return order_refusal(self.tile)
 
     def trace(self, b: Builder, operands: Operands) -> None:
-        fragments, order = Fragments.of(self.tile), self.prepared(operands.packing.format)
+        fragments, order = Fragments.of(self.tile), self.order(operands.packing.format)
         w, x = WeightReader(b, operands.packing), PreparedReader(b, order)
         y = OutputWriter(b, operands.y)
         first_row, lane = b.workgroup[1] * self.block_n, b.lane
@@ -63,7 +63,7 @@ class FewRows(MatrixKernel):
                     start + order.within_span(octet, minimum(last_token, token), holder)
                 ]
 
-            span.fetch(octets)
+            span.fetch_all()
             fragments.multiply(sums, span.decoders, read, octets, lane)
 
         height, outputs = self.round_rows, self.round_rows * self.block_m

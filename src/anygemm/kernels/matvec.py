@@ -49,7 +49,8 @@ class MatVec(Kernel):
         w, x = WeightReader(b, operands.packing), InputReader(b, operands.x)
         y = OutputWriter(b, operands.y)
         first_token, first_row = b.workgroup[0] * self.block_m, b.workgroup[1] * self.block_n
-        lane, row_lane = b.invocation % self.lanes, b.invocation // self.lanes % self.row_lanes
+        # Neighbours take neighbouring rows: they then read the same x, in one access.
+        row_lane, lane = b.invocation % self.row_lanes, b.invocation // self.row_lanes % self.lanes
         group = b.invocation // (self.lanes * self.row_lanes)
         own_rows = [row_lane + i * self.row_lanes for i in range(self.rows)]
         x_rows = [x.row(first_token + token) for token in range(self.block_m)]
@@ -85,11 +86,11 @@ def _add_run(
 ) -> None:
     """Sum code × x within each group, and apply the group's scale once, not to every weight."""
     octets, first_k = w.format.octets, span.place.first_k(w.format)
-    span.fetch(range(len(octets)))
+    span.fetch_all()
     dots: dict[tuple[Var[Value], Scale], Value] = {}
     x_sums: dict[tuple[Var[Value], Scale], Value] = {}  # alike for all rows: drivers merge them
     for octet, further in enumerate(octets):
-        xs = [x.quad(row, first_k, further) + x.quad(row, first_k, further + 4) for row in x_rows]
+        xs = [x.octet(row, first_k, further, inside=True) for row in x_rows]
         for row_sums, decoder in zip(sums, span.decoders, strict=True):
             for half, quad in enumerate(decoder.quads(octet)):
                 numbers = quad.centred(_LOG_UNIT) if isinstance(quad, Codes) else quad.floats()

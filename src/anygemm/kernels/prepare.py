@@ -7,9 +7,8 @@ largest magnitude and converting, since for few tokens the time is all latency.
 from dataclasses import dataclass
 from functools import reduce
 
-from anygemm.formats.quads import narrow_pairs
 from anygemm.kernels.parts.activations import Input, InputReader
-from anygemm.kernels.parts.prepared import PreparedOrder
+from anygemm.kernels.parts.prepared import PreparedOrder, narrow_octet
 from anygemm.kernels.parts.scaling import exponent_for, factor_of, magnitude_bits
 from anygemm.kernels.parts.weights import RunPlace
 from anygemm.lang import (
@@ -24,7 +23,6 @@ from anygemm.lang import (
     subgroup_max,
     u32,
     u32x4,
-    vector,
     when,
 )
 from anygemm.lang.tables import lookup
@@ -63,11 +61,9 @@ class Prepare:
 
             def write(item: Value, values: list[Value]) -> None:
                 span, octet, lane = parts(item)
-                scaled = [value * factor for value in values]
-                pairs = narrow_pairs(scaled[:4]) + narrow_pairs(scaled[4:])
                 at = order.span_start(token // order.tokens, spans, span)
                 at += order.within_span(octet, token % order.tokens, lane)
-                prepared[at] = vector([pair.bitcast(u32) for pair in pairs])
+                prepared[at] = narrow_octet(values, factor)
 
             items = [b.invocation + i * threads for i in range(self.held)]
             held, rest = [read(item) for item in items], b.invocation + self.held * threads

@@ -5,7 +5,7 @@ from functools import reduce
 
 from anygemm.kernels.parts.scaling import exponent_for, magnitude_bits
 from anygemm.kernels.parts.weights import SpanRange, WeightReader, WeightStream
-from anygemm.lang import Builder, Program, Var, barrier, maximum, typed, u32, when
+from anygemm.lang import Builder, Program, Var, barrier, maximum, select, typed, u32, when
 from anygemm.layouts import Packing
 
 
@@ -41,6 +41,7 @@ class RowExponents:
                 for byte in range(4):
                     first = (b.invocation * 4 + byte) * self.lanes
                     of_row = reduce(maximum, (maxima[first + lane] for lane in range(self.lanes)))
-                    word |= exponent_for(of_row) << 8 * byte
+                    # A row of zeros may still hold a large f16 scale, which must not overflow.
+                    word |= select(of_row.eq(0), 127, exponent_for(of_row)) << 8 * byte
                 w.words[w.exponents_at + b.workgroup[0] * (self.block_n // 4) + b.invocation] = word
         return b.program

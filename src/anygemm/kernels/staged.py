@@ -75,7 +75,7 @@ class Staged(MatrixKernel):
         return None
 
     def trace(self, b: Builder, operands: Operands) -> None:
-        order = self.prepared(operands.packing.format)
+        order = self.order(operands.packing.format)
         w, x = WeightReader(b, operands.packing), PreparedReader(b, order)
         y = OutputWriter(b, operands.y)
         size = (self.block_n + self.block_m) * self.stride  # of one buffer: weights, then tokens

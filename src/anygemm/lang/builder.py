@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Generic, TypeVar
 
@@ -20,6 +21,11 @@ from anygemm.lang.types import MatrixType, Type, boolean, u32
 from anygemm.lang.values import Index, Operand, Value, emit, open_blocks, typed
 
 Held = TypeVar("Held", Value, Matrix)
+
+ZERO_PARAM = "zero"
+"""The parameter behind `opaque`, to which every dispatch gives 0."""
+
+_tracing: ContextVar[Builder] = ContextVar("tracing")
 
 
 class Var(Generic[Held]):
@@ -106,11 +112,12 @@ class Builder:
         self.program = Program(name, invocations, subgroup_size, f16_subnormals, (), (), (), [])
 
     def __enter__(self) -> Builder:
-        self._outer = open_blocks.set([self.program.body])
+        self._outer = open_blocks.set([self.program.body]), _tracing.set(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        open_blocks.reset(self._outer)
+        open_blocks.reset(self._outer[0])
+        _tracing.reset(self._outer[1])
 
     def buffer(self, name: str, element: Type, *, writable: bool = False) -> Memory:
         """Declare the next storage buffer."""
@@ -151,6 +158,15 @@ class Builder:
     @property
     def subgroup_size(self) -> Value:
         return _builtin("subgroup_size")
+
+
+def opaque(number: int) -> Value:
+    """A u32 constant that the driver cannot see, and so keeps in a register.
+
+    NVIDIA's instruction for logic on three inputs takes one constant. Given two, the driver
+    splits it in two or reloads a constant for every use.
+    """
+    return _tracing.get().param(ZERO_PARAM) + number
 
 
 def _builtin(name: Builtin) -> Value:

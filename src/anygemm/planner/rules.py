@@ -14,8 +14,10 @@ from anygemm.kernels.base import Kernel
 from anygemm.kernels.direct import Direct
 from anygemm.kernels.few_rows import FewRows
 from anygemm.kernels.matvec import MatVec
+from anygemm.kernels.one_pass import OnePass
 from anygemm.kernels.packed import Packed
 from anygemm.kernels.parts.activations import Input
+from anygemm.kernels.parts.fragments import Fragments
 from anygemm.kernels.parts.prepared import PreparedOrder
 from anygemm.kernels.parts.weights import span_count
 from anygemm.kernels.prepare import Prepare
@@ -54,15 +56,17 @@ def ranking(problem: Problem, caps: Caps) -> dict[str, str]:
     m = problem.m
     uses = {
         "matvec": "needs no pre-pass and wastes no tile on very few tokens",
+        "one_pass": "uses the matrix cores with no pre-pass, for up to 4 tokens",
         "few_rows": "feeds the matrix cores as fast as memory allows, for up to 32 tokens",
         "direct": "decodes weights straight into matrix fragments, for many tokens",
         "staged": "uses matrix cores of any element order, through shared memory",
         "packed": "tiles many tokens in f32 without matrix cores",
     }
     on_cores = ["few_rows", "direct"] if m <= 32 else ["direct", "few_rows"]
+    on_cores.insert(0 if m <= 4 else 2, "one_pass")
     order = [*on_cores, "staged"] if _builds_fragments(caps) else ["staged", *on_cores]
     order += ["matvec", "packed"] if m <= 8 else ["packed", "matvec"]
-    if m <= (1 if _builds_fragments(caps) else 4):
+    if m <= 4 and not _builds_fragments(caps):
         order.insert(0, "matvec")
     return {name: uses[name] for name in order}
 
@@ -105,14 +109,35 @@ def _packed(problem: Problem, caps: Caps) -> Iterator[Choice]:
     yield _with_splits(kernel, problem, 4 * _processors(caps))
 
 
+def _turn_takers(problem: Problem, tile: MatrixTile, most: int) -> list[int]:
+    """Numbers of subgroups to take turns along K: the fewest that need no extra turn, then less."""
+    spans = max(_spans(problem, Fragments.of(tile).lanes), 1) if tile.orders else 1
+    turns = -(-spans // most)
+    best = next(count for count in (2, 4, 6, 8, 10, 12, 14, 16) if count * turns >= spans)
+    return [best, *(count for count in (8, 4, 2) if count < best)]
+
+
+def _row_tiles(problem: Problem, tile: MatrixTile, caps: Caps) -> int:
+    """Two tiles of rows share their loads of x, if that leaves most multiprocessors a workgroup."""
+    return 2 if problem.w.n >= 2 * tile.m * _processors(caps) * 3 // 4 else 1
+
+
+def _one_pass(problem: Problem, caps: Caps) -> Iterator[Choice]:
+    assert caps.subgroup_size
+    tokens = min(_power_of_two(problem.m), 8)
+    for tile in _tiles(caps, 8):
+        rows = tile.m * (_row_tiles(problem, tile, caps) if tokens > 1 else 1)
+        for subgroups in _turn_takers(problem, tile, 14):
+            yield Choice(OnePass(tokens, rows, tile, caps.subgroup_size, subgroups))
+
+
 def _few_rows(problem: Problem, caps: Caps) -> Iterator[Choice]:
     assert caps.subgroup_size
     tokens = min(max(_power_of_two(problem.m), 8), 32)
     for tile in _tiles(caps, tokens):
-        for subgroups in (16, 8, 4, 2):
-            yield Choice(
-                FewRows(max(tokens, tile.n), 2 * tile.m, tile, caps.subgroup_size, subgroups)
-            )
+        rows = tile.m * (_row_tiles(problem, tile, caps) if tokens > 8 else 1)
+        for subgroups in _turn_takers(problem, tile, 14 if tokens < 32 else 8):
+            yield Choice(FewRows(max(tokens, tile.n), rows, tile, caps.subgroup_size, subgroups))
 
 
 def _direct(problem: Problem, caps: Caps) -> Iterator[Choice]:
@@ -137,6 +162,7 @@ def _staged(problem: Problem, caps: Caps) -> Iterator[Choice]:
 
 CANDIDATES: dict[str, Callable[[Problem, Caps], Iterator[Choice]]] = {
     "matvec": _matvec,
+    "one_pass": _one_pass,
     "few_rows": _few_rows,
     "direct": _direct,
     "staged": _staged,

@@ -14,10 +14,14 @@ from anygemm.core.errors import ArgumentError, DeviceError, DeviceLostError
 from anygemm.core.plan import Dispatch, Extent, Plan, Shader
 from anygemm.core.problem import Problem
 from anygemm.kernels.probe import Probe
+from anygemm.lang.builder import ZERO_PARAM
 from anygemm.runtime.pool import Allocation, Pool
 
 _CACHE_ENTRIES = 2048
-_FLUSH_WORK = 1 << 35  # multiply-adds queued before they are started; hides a submission's cost
+# In multiply-adds. Eager work starts once it outweighs the cost of submitting it, and a recording
+# is cut so that a slow GPU's watchdog does not fire.
+_FLUSH_WORK, _BATCH_WORK = 1 << 36, 1 << 38
+_LEAST_TOKENS = 16  # fewer take about as long, since the weights must still be read
 
 Key = TypeVar("Key", bound=Hashable)
 Cached = TypeVar("Cached")
@@ -36,8 +40,17 @@ class Compiled:
 class Capture:
     """What a recording has gathered."""
 
-    launches: list[Launch] = field(default_factory=list)
-    memory: list[Allocation] = field(default_factory=list)  # kept out of the pool
+    batches: list[list[Launch]] = field(default_factory=list)  # one submission each
+    memory: set[Allocation] = field(default_factory=set)  # kept out of the pool
+    batch_work: int = 0
+
+    def add(self, launches: Sequence[Launch], memory: Iterable[Allocation], work: int) -> None:
+        if not self.batches or self.batch_work >= _BATCH_WORK:
+            self.batches.append([])
+            self.batch_work = 0
+        self.batches[-1] += launches
+        self.batch_work += work
+        self.memory.update(memory)
 
 
 def _remember(cache: dict[Key, Cached], key: Key, value: Cached) -> Cached:
@@ -138,7 +151,8 @@ class Engine:
             bindings = [
                 Binding(operands[name].buffer, offset, size) for name, offset, size in extents
             ]
-            params = [dispatch.params[name] & 0xFFFFFFFF for name in compiled.params]
+            given = {**dispatch.params, ZERO_PARAM: 0}
+            params = [given[name] & 0xFFFFFFFF for name in compiled.params]
             launches.append(self.backend.bind(compiled.pipeline, bindings, params, dispatch.grid))
         return launches
 
@@ -155,17 +169,17 @@ class Engine:
     def multiply(self, problem: Problem, operands: Sequence[Allocation]) -> None:
         """Queue or record a product. Every eager call passes here."""
         key = (problem, *[operand.buffer for operand in operands])
+        work = max(problem.m, _LEAST_TOKENS) * problem.w.n * problem.w.k
         with self:
             launches = self._launches.get(key)
             if launches is None:
                 launches = self.bind_plan(self.plan(problem), operands)
                 _remember(self._launches, key, launches)
             if self.captures and (capture := self.captures.get(threading.get_ident())):
-                capture.launches += launches
-                capture.memory += [*operands, self._scratch]
+                capture.add(launches, [*operands, self._scratch], work)
                 return
             self.backend.run(launches)
-            self._queued_work += problem.m * problem.w.n * problem.w.k
+            self._queued_work += work
             if self._queued_work >= _FLUSH_WORK:
                 self._queued_work = 0
                 self.backend.flush()

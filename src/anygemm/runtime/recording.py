@@ -29,7 +29,7 @@ class Recording:
         del self._engine.captures[threading.get_ident()]
         if error is None:
             with self._engine:
-                self._replay = self._engine.backend.record([self._capture.launches])
+                self._replay = self._engine.backend.record(self._capture.batches or [[]])
 
     def run(self) -> None:
         """Start the recorded products, without waiting for them."""

@@ -31,26 +31,28 @@ class InputReader:
         self._offset, self._row_stride = b.param("x_offset"), b.param("x_row_stride")
 
     def row(self, token: Value) -> Value:
-        """Where a token starts, for `quad` and `octet`."""
+        """Where a token starts, for `octet`."""
         start = self._offset + minimum(token, self._tokens - 1) * self._row_stride
         return start >> 2 if self._spec.aligned else start
 
-    def quad(self, row: Value, k: Value, further: int = 0) -> list[Value]:
-        """Four f32 from `k + further`, which lies in a block of the row. Past K they are zero."""
-        if not self._spec.aligned:
-            return [self._element(row, k + (further + i)) for i in range(4)]
+    def _quad(self, row: Value, k: Value, further: int) -> list[Value]:
         at = row + (k >> 2) + further // 4
         if self._spec.dtype == "f32":
             return list(self._words.view(f32x4)[at])
         exact = self._b.program.f16_subnormals
         return [value for word in self._words.view(u32x2)[at] for value in widen(word, exact)]
 
-    def octet(self, row: Value, k: Value) -> list[Value]:
-        """Eight f32 from any multiple of 8. Past K they are zero."""
+    def octet(self, row: Value, k: Value, further: int = 0, *, inside: bool = False) -> list[Value]:
+        """Eight f32 from `k + further`, a multiple of 8. Past K they are zero.
+
+        `inside` promises that they lie in a block of the row, which saves a check.
+        """
         if not self._spec.aligned:
-            return self.quad(row, k) + self.quad(row, k, 4)
-        inside, safe = k < self._k, minimum(k, self._k - 8)
-        return [select(inside, x, 0.0) for x in self.quad(row, safe) + self.quad(row, safe, 4)]
+            return [self._element(row, k + (further + i)) for i in range(8)]
+        if inside:
+            return self._quad(row, k, further) + self._quad(row, k, further + 4)
+        exists, safe = k + further < self._k, minimum(k + further, self._k - 8)
+        return [select(exists, x, 0.0) for x in self.octet(row, safe, inside=True)]
 
     def _element(self, row: Value, k: Value) -> Value:
         at = row + minimum(k, self._k - 1) * self._b.param("x_column_stride")

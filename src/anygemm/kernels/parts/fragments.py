@@ -16,6 +16,7 @@ from anygemm.lang.tables import weigh_bits
 OctetSource = Callable[[int, Index, Index], Value]
 """Prepared activations by octet of the run, token and lane, as u32x4."""
 
+_MOST_OWN_ROWS = 4
 _TOKEN_TILES_TOGETHER = 2  # keeps two products into the same sum apart, as each waits for the last
 
 
@@ -44,7 +45,9 @@ def order_refusal(tile: MatrixTile) -> str | None:
     fragments = Fragments(tile, tile.orders)
     if 16 % len(fragments.own_k) or fragments.lanes * len(fragments.own_k) != tile.k:
         return "lanes hold uneven shares of K in this driver's matrices"
-    if any(k and k not in fragments.lane_k for k, _ in tile.orders.b.lane_bits):
+    if len(fragments.own_rows) > _MOST_OWN_ROWS:
+        return f"each lane would decode {len(fragments.own_rows)} rows of a tile, too many to hold"
+    if sorted(k for k, _ in tile.orders.b.lane_bits if k) != sorted(fragments.lane_k):
         return "this driver spreads K over the lanes differently in A and in B"
     return None
 
@@ -78,12 +81,21 @@ class Fragments:
         """How many lanes share a row of A."""
         return 1 << len(self.lane_k)
 
+    @property
+    def octets_together(self) -> int:
+        """The fewest octets that fill whole fragments."""
+        return max(1, len(self.own_k) // 8)
+
     def _holder(self, k: int) -> int:
         """Which of those lanes holds a k."""
         return sum(1 << bit for bit, step in enumerate(self.lane_k) if k & step)
 
     def lane_in_row(self, lane: Value) -> Index:
         return weigh_bits(lane, [self._holder(k) for _, k in self.orders.a.lane_bits])
+
+    def lane_in_column(self, lane: Value) -> Index:
+        """The lane of a row of A whose k this lane holds in B."""
+        return weigh_bits(lane, [self._holder(k) for k, _ in self.orders.b.lane_bits])
 
     def rows(self, lane: Value, first_row: Value, row_tiles: int) -> list[Value]:
         """The rows that a lane decodes, in the order `multiply` takes their decoders."""
@@ -99,7 +111,7 @@ class Fragments:
         lane: Value,
     ) -> None:
         """Add these octets of every row's run, times x, to sums[row tile][token tile]."""
-        together = max(1, len(self.own_k) // 8)
+        together = self.octets_together
         for first in octets[::together]:
             batch = range(first, first + together)
             weights = self._weights(decoders, batch)
@@ -132,27 +144,20 @@ class Fragments:
 
     def _tokens(self, x: OctetSource, octets: range, first_token: int, lane: Value) -> list[Matrix]:
         """B fragments by step."""
-        order = self.orders.b
-        lane_token = _along(order, 1, lane) + first_token
-        lane_holder = weigh_bits(lane, [self._holder(k) for k, _ in order.lane_bits])
-        places = [
-            (token, self._holder(k), self.own_k.index(k & ~sum(self.lane_k)))
-            for k, token in order.elements
-        ]
+        order, b_type = self.orders.b, matrix_types(self.tile)[1]
+        lane_token, holder = _along(order, 1, lane) + first_token, self.lane_in_column(lane)
         values = {
-            (token, holder): [
+            token: [
                 half
                 for octet in octets
-                for word in x(octet, lane_token + token, lane_holder + holder)
+                for word in x(octet, lane_token + token, holder)
                 for half in word.bitcast(f16x2)
             ]
-            for token, holder in sorted({place[:2] for place in places})
+            for token in sorted({token for _, token in order.elements})
         }
+        places = [(token, self.own_k.index(k)) for k, token in order.elements]
         return [
-            Matrix.build(
-                matrix_types(self.tile)[1],
-                [values[token, holder][at + k] for token, holder, k in places],
-            )
+            Matrix.build(b_type, [values[token][at + k] for token, k in places])
             for at in range(0, 8 * len(octets), len(self.own_k))
         ]
 

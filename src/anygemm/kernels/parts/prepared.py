@@ -4,10 +4,19 @@ Octets of 16 bytes lie as [token block][span][octet of the run][token][lane], so
 needs next is one contiguous stretch. One word a token follows: its exponent.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from anygemm.formats.base import Format
-from anygemm.lang import Builder, Index, Value, minimum, u32, u32x4
+from anygemm.formats.quads import narrow_pairs
+from anygemm.lang import Builder, Index, Value, minimum, u32, u32x4, vector
+
+
+def narrow_octet(octet: Sequence[Value], factor: Value) -> Value:
+    """Eight f32 times a factor, as a u32x4 of f16 in the order that weights are decoded in."""
+    scaled = [value * factor for value in octet]
+    pairs = narrow_pairs(scaled[:4]) + narrow_pairs(scaled[4:])
+    return vector([pair.bitcast(u32) for pair in pairs])
 
 
 @dataclass(frozen=True)

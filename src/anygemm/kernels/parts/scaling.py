@@ -3,7 +3,9 @@
 An *exponent* is the biased exponent field of the f32 factor, so it fits a byte.
 """
 
-from anygemm.lang import Value, f32, minimum, select, u32
+from anygemm.lang import Value, f32, minimum, u32
+
+LARGEST_EXPONENT = 254
 
 
 def magnitude_bits(value: Value) -> Value:
@@ -12,9 +14,13 @@ def magnitude_bits(value: Value) -> Value:
 
 
 def exponent_for(largest_bits: Value) -> Value:
-    """The exponent that takes a row's largest magnitude to [2**14, 2**15); 1.0 for zeros."""
-    biased = largest_bits >> 23
-    return select(biased.eq(0), 127, minimum(127 + 127 + 14 - biased, 254))
+    """The exponent that takes a row's largest magnitude to [2**14, 2**15), or as near as it can."""
+    return minimum(127 + 127 + 14 - (largest_bits >> 23), LARGEST_EXPONENT)
+
+
+def shrink(before: Value, now: Value) -> Value:
+    """The factor that carries a sum from one exponent to another that is no larger."""
+    return factor_of(127 - minimum(before - now, 127))
 
 
 def factor_of(exponent: Value) -> Value:

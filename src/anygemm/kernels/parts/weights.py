@@ -6,16 +6,19 @@ Kernels loop over spans, and unroll over the octets of a run.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import pairwise
+from operator import and_
 from typing import NamedTuple
 
 from anygemm.formats.base import Field, Format, Run
 from anygemm.formats.quads import Quad, Scale
 from anygemm.kernels.parts.scaling import factor_of
-from anygemm.lang import Builder, Index, Type, Value, Var, loop, minimum, select, u32
+from anygemm.lang import Builder, Index, Type, Value, Var, loop, minimum, opaque, select, u32
 from anygemm.lang.tables import lookup
 from anygemm.layouts import Packing
+
+GATE = True
 
 
 def span_count(format: Format, k: int, lanes: int) -> int:
@@ -72,7 +75,7 @@ class Decoder:
 
 
 class WeightReader:
-    """The buffer `w`. Rows and blocks past the end read as the last, so nothing needs a branch."""
+    """The buffer `w`. Tiles past either end read as the last, so nothing needs a branch."""
 
     def __init__(self, b: Builder, packing: Packing, *, writable: bool = False) -> None:
         self.packing, self.format = packing, packing.format
@@ -88,8 +91,9 @@ class WeightReader:
 
     def load(self, field: Field, row: Value, place: RunPlace) -> list[Value]:
         """A run's piece of a field, as words; a 2-byte field is the low half of one."""
-        row, block = minimum(row, self.rows - 1), minimum(place.block, self.blocks - 1)
-        tile = block * self._block_stride + row // self.packing.layout.tile_rows * self._tile_stride
+        height = self.packing.layout.tile_rows
+        down = minimum(row // height, (self.rows - 1) // height)
+        tile = minimum(place.block, self.blocks - 1) * self._block_stride + down * self._tile_stride
         at = self.packing.address(field, tile, row, place.part)
         unit = self.packing.placements[field.name].alignment
         if unit >= 4:
@@ -132,6 +136,19 @@ class Span:
             for decoder, words in zip(self.decoders, rows, strict=True):
                 decoder.run.words[field.name] = [word.value for word in words]
 
+    def fetch_all(self) -> None:
+        """Issue every load before any is used; for kernels that have no barrier to hold them."""
+        self.fetch(range(len(self._stream.reader.format.octets)))
+        if self._stream.carried or not GATE:
+            return
+        # To save registers, a driver moves each load down to its use, and a span then waits for
+        # memory twice. So the first word to be decoded is made to depend on them all.
+        loaded = [words for decoder in self.decoders for words in decoder.run.words.values()]
+        nothing = reduce(and_, (words[0] for words in loaded), opaque(0))
+        for decoder in self.decoders:
+            name, (first, *rest) = next(iter(decoder.run.words.items()))
+            decoder.run.words[name] = [first | nothing, *rest]
+
     def fetch(self, octets: range) -> None:
         """Issue the loads that fall due while these octets are worked on. Call it before them."""
         stream, reader = self._stream, self._stream.reader
@@ -172,8 +189,11 @@ class WeightStream:
         }
         self.factors = [factor_of(reader.exponent(row)) if rescale else None for row in rows]
 
-    def place(self, span: Value) -> RunPlace:
-        return RunPlace.of(self.reader.format, span, self._lanes, self._lane)
+    def place(self, span: Value, lane: Index | None = None) -> RunPlace:
+        """This lane's run of a span, or another's."""
+        return RunPlace.of(
+            self.reader.format, span, self._lanes, self._lane if lane is None else lane
+        )
 
     @contextmanager
     def each_span(self) -> Iterator[Span]:

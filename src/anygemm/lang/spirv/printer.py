@@ -127,6 +127,9 @@ class _Printer:
             args = [self.ids[arg] for arg in op.args]
             if op.name in _ARITHMETIC:
                 self.ids[op] = self.value(_ARITHMETIC[op.name][_first_kind(op)], op.type, *args)
+                # Decoding relies on exact differences, which a driver could otherwise regroup.
+                if op.name in ("add", "sub") and _first_kind(op) in ("f32", "f16"):
+                    self.module.decorate(self.ids[op], Decoration.NoContraction)
             elif op.name in _PLAIN:
                 self.ids[op] = self.value(_PLAIN[op.name], op.type, *args)
             else:

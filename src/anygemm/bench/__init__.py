@@ -1,0 +1,1 @@
+"""Timing products: warm clocks, cold weights, every pass counted, and the timed output checked."""
