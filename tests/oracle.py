@@ -1,4 +1,4 @@
-"""What a product should give, by float64 NumPy on `gguf.dequantize`, and a guarded way to run it."""
+"""What a product should give, by float64 on `gguf.dequantize`, and a guarded way to run it."""
 
 import math
 from dataclasses import replace
