@@ -6,11 +6,12 @@ from functools import cache
 
 import pytest
 
-from anygemm.backends import simulator, vulkan
+from anygemm.backends import simulator, vulkan, webgpu
 from anygemm.backends.base import Backend
 from tests.lang.cases import CASES, Case, Runner
 
-ADAPTERS = {adapter.id: adapter for adapter in [*simulator.adapters(), *vulkan.adapters()]}
+ADAPTERS = {it.id: it for it in [*simulator.adapters(), *vulkan.adapters(), *webgpu.adapters()]}
+ADAPTERS |= {f"{it.id}-baseline": it for it in webgpu.adapters(baseline=True)}
 
 
 @pytest.fixture(scope="module")
@@ -32,12 +33,15 @@ def test_case(opened: Callable[[str], Backend], device: str, case: Case) -> None
     case.check(Runner(opened(device)))
 
 
-@pytest.mark.parametrize("interface", ["sim", "vulkan"])
+@pytest.mark.parametrize("interface", ["sim", "vulkan", "webgpu"])
 def test_no_case_is_left_out(interface: str, pytestconfig: pytest.Config) -> None:
     devices = [adapter.caps for adapter in ADAPTERS.values() if adapter.caps.interface == interface]
     assert devices
     left_out = {case.name for case in CASES if not any(map(case.fits, devices))}
     if interface == "sim":
         assert not left_out
+    elif interface == "webgpu":
+        beyond = {"tiles", "pinnable_sizes", "f16_subnormals"}
+        assert left_out == {case.name for case in CASES if beyond.intersection(case.needs)}
     elif not pytestconfig.getoption("--gpu"):  # a real GPU has what it has
         assert left_out <= {"subnormal_halves"}  # lavapipe makes no promise about them
