@@ -144,7 +144,7 @@ def test_a_recording_cannot_run_inside_another_or_after_closing():
 
 
 def test_a_recording_cut_into_several_submissions_on_vulkan(monkeypatch):
-    monkeypatch.setattr(engine, "_BATCH_WORK", 1)
+    monkeypatch.setattr(ag.device("vulkan")._engine(), "submission_work", 1)
     device = ag.device("vulkan")
     w = Sample.encoding(2 * np.eye(32), "F16").on(device)
     y = ag.asarray(np.ones((1, 32), np.float32), device)

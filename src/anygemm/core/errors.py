@@ -1,5 +1,19 @@
 """Every error derives from `Error` and from the built-in that a caller would catch."""
 
+import inspect
+import traceback
+import warnings
+
+
+def warn_caller(message: str, category: type[Warning]) -> None:
+    """Warn at the user's line, however deep in the package this is called."""
+    depth = 1
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals.get("__name__", "").partition(".")[0] != "anygemm":
+            break
+        depth += 1
+    warnings.warn(message, category, stacklevel=depth)
+
 
 class Error(Exception):
     """The base of every error that anygemm raises."""

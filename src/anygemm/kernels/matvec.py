@@ -15,7 +15,7 @@ from anygemm.kernels.parts.output import OutputWriter
 from anygemm.kernels.parts.weights import Span, SpanRange, WeightReader, WeightStream
 from anygemm.lang import Builder, Operand, Value, Var, barrier, f32, fma, loop, minimum, typed
 
-_LOG_UNIT = -8  # codes count as fractions, so that code × x cannot overflow before it is scaled
+_LOG_UNIT = -12  # codes count as fractions, so that a group's sum is no larger than its largest x
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,7 @@ class MatVec(Kernel):
         stream = WeightStream(w, rows, self.lanes, lane, spans, ahead=self.ahead)
         sums = [[Var(typed(0.0, f32)) for _ in x_rows] for _ in rows]
         with stream.each_span() as span:
+            span.fetch_all(together=not self.ahead)
             _add_run(sums, span, w, x, x_rows)
 
         outputs, parts = self.block_m * self.block_n, self.lanes * self.k_groups
@@ -86,7 +87,6 @@ def _add_run(
 ) -> None:
     """Sum code × x within each group, and apply the group's scale once, not to every weight."""
     octets, first_k = w.format.octets, span.place.first_k(w.format)
-    span.fetch_all()
     dots: dict[tuple[Var[Value], Scale], Value] = {}
     x_sums: dict[tuple[Var[Value], Scale], Value] = {}  # alike for all rows: drivers merge them
     for octet, further in enumerate(octets):

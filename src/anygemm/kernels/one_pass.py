@@ -23,7 +23,7 @@ from anygemm.kernels.parts.scaling import (
     shrink,
     unscale,
 )
-from anygemm.kernels.parts.weights import Span, SpanRange, WeightReader, WeightStream
+from anygemm.kernels.parts.weights import RunPlace, Span, SpanRange, WeightReader, WeightStream
 from anygemm.lang import (
     Builder,
     Index,
@@ -40,14 +40,20 @@ from anygemm.lang import (
     u32,
     when,
 )
-from anygemm.lang.tables import lookup, weigh_bits
+from anygemm.lang.tables import weigh_bits
 
 
 @dataclass(frozen=True)
 class OnePass(MatrixKernel):
     name = "one_pass"
-    most_parts: int = 8
+    row_groups: int = 1  # sets of subgroups, each with its share of the rows
     ahead: int = 0  # octets of prefetch for the weights
+    x_ahead: int = 0
+    together: int = 1
+
+    @property
+    def k_groups(self) -> int:
+        return self.subgroups // self.row_groups
 
     @property
     def lanes(self) -> int:
@@ -55,14 +61,16 @@ class OnePass(MatrixKernel):
 
     @property
     def shared_bytes(self) -> int:
-        return 4 * self.subgroups * self.block_m * self.block_n
+        return 4 * self.k_groups * self.block_m * self.block_n
 
     def prepared(self, format: Format) -> None:
         return None
 
     def fault(self) -> str | None:
-        if self.tile.n % self.block_m or self.block_n % self.tile.m:
-            return "the tokens must divide a tile's columns, and the rows be whole tiles"
+        if self.tile.n % self.block_m:
+            return "the tokens must divide a tile's columns"
+        if self.subgroups % self.row_groups or self.block_n % (self.row_groups * self.tile.m):
+            return "each subgroup must get whole tiles"
         if refusal := order_refusal(self.tile):
             return refusal
         if any(column for _, column in Fragments.of(self.tile).orders.b.elements):
@@ -75,59 +83,77 @@ class OnePass(MatrixKernel):
         w, x = WeightReader(b, operands.packing), InputReader(b, operands.x)
         y = OutputWriter(b, operands.y)
         first_token, first_row = b.workgroup[0] * self.block_m, b.workgroup[1] * self.block_n
-        row_tiles = self.block_n // self.tile.m
-        most = len(w.format.octets) // fragments.octets_together
-        columns = _Columns(fragments, lane, min(self.tile.n // self.block_m, most, self.most_parts))
+        own_rows, k_group = self.block_n // self.row_groups, b.subgroup // self.row_groups
+        top, row_tiles = b.subgroup % self.row_groups * own_rows, own_rows // self.tile.m
+        columns = _Columns(fragments, w.format, lane, self.block_m)
 
         share = SpanRange.of_split(b)
-        spans = SpanRange(share.first + b.subgroup, share.stop, self.subgroups)
-        rows, side = fragments.rows(lane, first_row, row_tiles), fragments.lane_in_row(lane)
+        spans = SpanRange(share.first + k_group, share.stop, self.k_groups)
+        rows, side = fragments.rows(lane, first_row + top, row_tiles), fragments.lane_in_row(lane)
         stream = WeightStream(w, rows, self.lanes, side, spans, ahead=self.ahead, rescale=True)
         x_row = x.row(first_token + columns.own // columns.parts % self.block_m)
         sums = _Sums(columns, row_tiles)
+        if self.x_ahead:
+            first = minimum(spans.first, spans.stop - 1)
+            held = [[Var(value) for value in octet] for octet in columns.read(x, x_row, first)]
         with stream.each_span() as span:
-            span.fetch_all()
-            octets = columns.read(x, x_row, stream, span)
+            span.fetch_all(together=bool(self.together) and not self.ahead)
+            if self.x_ahead:
+                octets = [[value.value for value in octet] for octet in held]
+            else:
+                octets = columns.read(x, x_row, span.index)
             factor = sums.make_room_for(octets)
             words = [narrow_octet(octet, factor) for octet in octets]
+            if self.x_ahead:
+                for kept, octet in zip(held, columns.read(x, x_row, span.following), strict=True):
+                    for variable, value in zip(kept, octet, strict=True):
+                        variable.value = value
             for part in range(columns.parts):
                 sums.add(part, span, words)
 
         outputs = self.block_m * self.block_n
-        partial = b.shared("partial", f32, self.subgroups * outputs)
-        for row, column, result in sums.joined(w, first_row):
+        partial = b.shared("partial", f32, self.k_groups * outputs)
+        for row, column, result in sums.joined(w, first_row + top):
             token = column // columns.parts
             leads = (column % columns.parts).eq(0) & (token < self.block_m)
             with when(leads & fragments.is_owner(lane)):
-                partial[b.subgroup * outputs + token * self.block_n + row] = result
+                partial[k_group * outputs + token * self.block_n + top + row] = result
         barrier()
         with loop(b.invocation, outputs, self.invocations) as at:
-            others = (partial[at + part * outputs] for part in range(1, self.subgroups))
-            y.write(
-                first_token + at // self.block_n,
-                first_row + at % self.block_n,
-                sum(others, partial[at]),
-            )
+            others = (partial[at + group * outputs] for group in range(1, self.k_groups))
+            token, row = first_token + at // self.block_n, first_row + at % self.block_n
+            y.write(token, row, sum(others, partial[at]))
 
 
 class _Columns:
     """Column c of B holds part c % parts of token c // parts."""
 
-    def __init__(self, fragments: Fragments, lane: Value, parts: int) -> None:
-        self.fragments, self.lane, self.parts = fragments, lane, parts
+    def __init__(self, fragments: Fragments, format: Format, lane: Value, tokens: int) -> None:
+        self.fragments, self._format, self.lane = fragments, format, lane
         self._steps = fragments.orders.b.lane_bits
         self.own = typed(weigh_bits(lane, [column for _, column in self._steps]), u32)
+        # Bits of an octet's number pick its part. Those that move least along K do, so that
+        # neighbouring lanes read the same cache line.
+        count = len(format.octets)
+        bits = [1 << bit for bit in range(count.bit_length() - 1)]
+        free = sorted(
+            (b for b in bits if b >= fragments.octets_together), key=format.octets.__getitem__
+        )
+        self._part_bits = free[: (fragments.tile.n // tokens).bit_length() - 1]
+        self.parts = 1 << len(self._part_bits)
 
-    def read(
-        self, x: InputReader, row: Value, stream: WeightStream, span: Span
-    ) -> list[list[Value]]:
+    def octets(self, part: int) -> list[int]:
+        mask, wanted = sum(self._part_bits), weigh_bits(part, self._part_bits)
+        return [octet for octet in range(len(self._format.octets)) if octet & mask == wanted]
+
+    def read(self, x: InputReader, row: Value, span: Value) -> list[list[Value]]:
         """This lane's part of its run of x, by octet."""
-        format = stream.reader.format
-        each = len(format.octets) // self.parts
-        place = stream.place(span.index, self.fragments.lane_in_column(self.lane))
-        k = place.first_k(format) + lookup(format.octets[::each], self.own % self.parts)
-        whole = self.fragments.lanes <= len(format.run_starts)  # no span ends past the last block
-        return [x.octet(row, k, further, inside=whole) for further in format.octets[:each]]
+        format, lanes = self._format, self.fragments.lanes
+        place = RunPlace.of(format, span, lanes, self.fragments.lane_in_column(self.lane))
+        steps = [format.octets[bit] for bit in self._part_bits]
+        k = place.first_k(format) + weigh_bits(self.own, steps)
+        whole = lanes <= len(format.run_starts)  # no span ends past the last block
+        return [x.octet(row, k, format.octets[octet], inside=whole) for octet in self.octets(0)]
 
     def column_sum(self, value: Value) -> Value:
         """Over the lanes that share this lane's column."""
@@ -175,16 +201,11 @@ class _Sums:
 
     def add(self, part: int, span: Span, words: Sequence[Value]) -> None:
         """Multiply one part of the weights' runs, and keep the columns that hold the same part."""
-        fragments, parts, each = self._fragments, self._columns.parts, len(words)
-        zero = Matrix.splat(matrix_types(fragments.tile)[2], 0.0)
-        products = [[Var(zero)] for _ in self._totals]
-        octets = range(part * each, (part + 1) * each)
-        fragments.multiply(
-            products,
-            span.decoders,
-            lambda octet, *_: words[octet % each],
-            octets,
-            self._columns.lane,
+        columns, parts = self._columns, self._columns.parts
+        zero = Matrix.splat(matrix_types(self._fragments.tile)[2], 0.0)
+        products, octets = [[Var(zero)] for _ in self._totals], columns.octets(part)
+        self._fragments.multiply(
+            products, span.decoders, lambda at, *_: words[octets.index(at)], octets, columns.lane
         )
         fixed = sum(set(self._offsets) & {1 << bit for bit in range(parts.bit_length() - 1)})
         for totals, (product,) in zip(self._totals, products, strict=True):

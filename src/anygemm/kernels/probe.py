@@ -38,7 +38,7 @@ class Probe:
         with Builder(self.name, self.subgroup_size, subgroup_size=self.subgroup_size) as b:
             indices = {"f16": b.buffer("f16", f16), "f32": b.buffer("f32", f32)}
             for table in indices.values():
-                # Khronos's validation layer takes a buffer with only matrix loads for a written one.
+                # The validation layer takes a buffer with only matrix loads for a written one.
                 table[0]
             found = b.buffer("found", u32, writable=True)
             for which, of in enumerate(matrix_types(self.tile)):

@@ -1,13 +1,12 @@
 """Bringing host arrays to a device."""
 
-import warnings
 from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from anygemm.core.errors import ArgumentError
+from anygemm.core.errors import ArgumentError, warn_caller
 from anygemm.runtime import discovery
 from anygemm.runtime.device import Device
 from anygemm.runtime.engine import Engine
@@ -66,7 +65,7 @@ def float_array(a: Any, what: str) -> NDArray[Any]:
 @cache
 def _warn_of_narrowing(dtype: str) -> None:
     message = f"anygemm computes {dtype} as float32. Pass float32 or float16 to silence this."
-    warnings.warn(message, UserWarning, stacklevel=5)
+    warn_caller(message, UserWarning)
 
 
 def upload(array: NDArray[Any], device: Device, engine: Engine) -> Tensor:

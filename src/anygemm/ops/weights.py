@@ -63,8 +63,10 @@ def _checked_shape(shape: Sequence[int], format: Format) -> list[int]:
 
 
 def _as_rows(raw: Any, format: Format, shape: tuple[int, ...]) -> NDArray[np.uint8]:
-    is_bytes = isinstance(raw, bytes | bytearray | memoryview)
-    array = np.frombuffer(raw, np.uint8) if is_bytes else np.asarray(raw)
+    try:
+        array = np.frombuffer(raw, np.uint8) if isinstance(raw, bytes) else np.asarray(raw)
+    except ValueError as error:
+        raise ArgumentError(f"A weight is made from bytes or an array of uint8: {error}") from None
     if array.dtype not in (np.uint8, np.dtype(_OWN_DTYPES.get(format.name, "u1"))):
         raise ArgumentError(
             f"A {format.name} weight is made from its bytes as uint8, not from {array.dtype}. "

@@ -75,6 +75,14 @@ def _processors(caps: Caps) -> int:
     return caps.multiprocessors or _USUAL_MULTIPROCESSORS
 
 
+def submission_work(caps: Caps) -> int:
+    """Multiply-adds after which work is submitted: about 5 ms on an H200, and far from a watchdog.
+
+    Submitting costs the host as much as several eager calls, so it is not done sooner.
+    """
+    return _processors(caps) << 33
+
+
 def _power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
@@ -122,13 +130,21 @@ def _row_tiles(problem: Problem, tile: MatrixTile, caps: Caps) -> int:
     return 2 if problem.w.n >= 2 * tile.m * _processors(caps) * 3 // 4 else 1
 
 
+_ONE_PASS = {1: (1, 1, 14, 0, 0, 1), 2: (1, 1, 8, 8, 0, 1), 4: (1, 1, 8, 8, 0, 1)}
+
+
 def _one_pass(problem: Problem, caps: Caps) -> Iterator[Choice]:
     assert caps.subgroup_size
-    tokens = min(_power_of_two(problem.m), 8)
+    tokens = min(_power_of_two(problem.m), 4)
+    groups, tiles, most, *prefetch = _ONE_PASS[tokens]
     for tile in _tiles(caps, 8):
-        rows = tile.m * (_row_tiles(problem, tile, caps) if tokens > 1 else 1)
-        for subgroups in _turn_takers(problem, tile, 14):
-            yield Choice(OnePass(tokens, rows, tile, caps.subgroup_size, subgroups))
+        if _row_tiles(problem, tile, caps) == 1:
+            groups = tiles = 1
+        for turn_takers in _turn_takers(problem, tile, most):
+            rows, subgroups = groups * tiles * tile.m, groups * turn_takers
+            yield Choice(
+                OnePass(tokens, rows, tile, caps.subgroup_size, subgroups, groups, *prefetch)
+            )
 
 
 def _few_rows(problem: Problem, caps: Caps) -> Iterator[Choice]:

@@ -1,13 +1,12 @@
 """Finding devices, and choosing one."""
 
-import warnings
 from collections.abc import Iterable
 from functools import cache
 from typing import get_args
 
 from anygemm.backends.base import Adapter
 from anygemm.core.caps import DeviceKind
-from anygemm.core.errors import ArgumentError, DeviceError
+from anygemm.core.errors import ArgumentError, DeviceError, warn_caller
 from anygemm.runtime import settings
 from anygemm.runtime.device import Device
 
@@ -58,10 +57,9 @@ def devices() -> list[Device]:
 
 @cache
 def _warn_of_simulator() -> None:
-    warnings.warn(
+    warn_caller(
         f"{missing_driver()} Until then anygemm uses its simulator, which is right but very slow.",
         RuntimeWarning,
-        stacklevel=4,
     )
 
 

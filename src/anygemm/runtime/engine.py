@@ -15,12 +15,10 @@ from anygemm.core.plan import Dispatch, Extent, Plan, Shader
 from anygemm.core.problem import Problem
 from anygemm.kernels.probe import Probe
 from anygemm.lang.builder import ZERO_PARAM
+from anygemm.planner.rules import submission_work
 from anygemm.runtime.pool import Allocation, Pool
 
 _CACHE_ENTRIES = 2048
-# In multiply-adds. Eager work starts once it outweighs the cost of submitting it, and a recording
-# is cut so that a slow GPU's watchdog does not fire.
-_FLUSH_WORK, _BATCH_WORK = 1 << 36, 1 << 38
 _LEAST_TOKENS = 16  # fewer take about as long, since the weights must still be read
 
 Key = TypeVar("Key", bound=Hashable)
@@ -40,12 +38,13 @@ class Compiled:
 class Capture:
     """What a recording has gathered."""
 
+    most_work: int  # in one batch
     batches: list[list[Launch]] = field(default_factory=list)  # one submission each
     memory: set[Allocation] = field(default_factory=set)  # kept out of the pool
     batch_work: int = 0
 
     def add(self, launches: Sequence[Launch], memory: Iterable[Allocation], work: int) -> None:
-        if not self.batches or self.batch_work >= _BATCH_WORK:
+        if not self.batches or self.batch_work >= self.most_work:
             self.batches.append([])
             self.batch_work = 0
         self.batches[-1] += launches
@@ -72,7 +71,7 @@ class Engine:
         self._plans: dict[Problem, Plan] = {}
         self._launches: dict[tuple[Any, ...], list[Launch]] = {}
         self._scratch = self.pool.take(0)
-        self._queued_work = 0
+        self._queued_work, self.submission_work = 0, submission_work(caps)
         self.caps = replace(caps, tiles=tuple(self._probed(tile) for tile in caps.tiles))
 
     def __enter__(self) -> None:
@@ -180,7 +179,7 @@ class Engine:
                 return
             self.backend.run(launches)
             self._queued_work += work
-            if self._queued_work >= _FLUSH_WORK:
+            if self._queued_work >= self.submission_work:
                 self._queued_work = 0
                 self.backend.flush()
 

@@ -16,12 +16,12 @@ class Recording:
     """
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._capture = engine, Capture()
+        self._engine, self._capture = engine, Capture(engine.submission_work)
         self._replay: Replay | None = None
 
     def __enter__(self) -> Recording:
         self._engine.refuse_while_recording("Another recording")
-        self._replay, self._capture = None, Capture()
+        self._replay, self._capture = None, Capture(self._engine.submission_work)
         self._engine.captures[threading.get_ident()] = self._capture
         return self
 

@@ -22,7 +22,7 @@ from anygemm.backends.vulkan.hazards import Footprint, Hazards
 if TYPE_CHECKING:
     from anygemm.backends.vulkan.launches import Launch
 
-COMMANDS_PER_SUBMISSION = 48  # enough to spread the cost of submitting, few enough to start soon
+COMMANDS_PER_SUBMISSION = 96  # enough to spread the cost of submitting, few enough to start soon
 MAX_IN_FLIGHT = 32  # submissions
 _WAIT_SLICE_NS = 50_000_000  # Python handles Ctrl-C only between calls
 

@@ -107,13 +107,13 @@ class Fragments:
         sums: Sequence[Sequence[Var[Matrix]]],
         decoders: Sequence[Decoder],
         x: OctetSource,
-        octets: range,
+        octets: Sequence[int],
         lane: Value,
     ) -> None:
         """Add these octets of every row's run, times x, to sums[row tile][token tile]."""
         together = self.octets_together
-        for first in octets[::together]:
-            batch = range(first, first + together)
+        for first in range(0, len(octets), together):
+            batch = octets[first : first + together]
             weights = self._weights(decoders, batch)
             for start in range(0, len(sums[0]), _TOKEN_TILES_TOGETHER):
                 columns = range(len(sums[0]))[start : start + _TOKEN_TILES_TOGETHER]
@@ -123,7 +123,7 @@ class Fragments:
                         for row_sums, a in zip(sums, weights, strict=True):
                             row_sums[j].value = muladd(a[step], b[step], row_sums[j].value)
 
-    def _weights(self, decoders: Sequence[Decoder], octets: range) -> list[list[Matrix]]:
+    def _weights(self, decoders: Sequence[Decoder], octets: Sequence[int]) -> list[list[Matrix]]:
         """A fragments by row tile and step."""
         values = [
             [half for octet in octets for pair in decoder.pairs(octet) for half in pair]
@@ -142,7 +142,9 @@ class Fragments:
             for top in range(0, len(decoders), len(self.own_rows))
         ]
 
-    def _tokens(self, x: OctetSource, octets: range, first_token: int, lane: Value) -> list[Matrix]:
+    def _tokens(
+        self, x: OctetSource, octets: Sequence[int], first_token: int, lane: Value
+    ) -> list[Matrix]:
         """B fragments by step."""
         order, b_type = self.orders.b, matrix_types(self.tile)[1]
         lane_token, holder = _along(order, 1, lane) + first_token, self.lane_in_column(lane)

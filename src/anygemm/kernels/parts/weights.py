@@ -18,7 +18,7 @@ from anygemm.lang import Builder, Index, Type, Value, Var, loop, minimum, opaque
 from anygemm.lang.tables import lookup
 from anygemm.layouts import Packing
 
-GATE = True
+LATE = True
 
 
 def span_count(format: Format, k: int, lanes: int) -> int:
@@ -85,9 +85,15 @@ class WeightReader:
         self._block_stride, self._tile_stride = b.param("block_stride"), b.param("tile_stride")
         self.exponents_at = b.param("w_exponents")
 
+    def exponent_word(self, row: Value) -> Value:
+        return self.words[self.exponents_at + (minimum(row, self.rows - 1) >> 2)]
+
+    @staticmethod
+    def exponent_in(word: Value, row: Value) -> Value:
+        return word >> (row & 3) * 8 & 0xFF
+
     def exponent(self, row: Value) -> Value:
-        row = minimum(row, self.rows - 1)
-        return self.words[self.exponents_at + (row >> 2)] >> (row & 3) * 8 & 0xFF
+        return self.exponent_in(self.exponent_word(row), row)
 
     def load(self, field: Field, row: Value, place: RunPlace) -> list[Value]:
         """A run's piece of a field, as words; a 2-byte field is the low half of one."""
@@ -130,24 +136,25 @@ class Span:
         reader = stream.reader
         self.decoders = [
             Decoder(reader.format, Run(self.place.part, reader.keeps_subnormals, factor))
-            for factor in stream.factors
+            for factor in stream.factors(index)
         ]
         for field, rows in stream.carried.items():
             for decoder, words in zip(self.decoders, rows, strict=True):
                 decoder.run.words[field.name] = [word.value for word in words]
 
-    def fetch_all(self) -> None:
-        """Issue every load before any is used; for kernels that have no barrier to hold them."""
+    def fetch_all(self, together: bool = False) -> None:
+        """Issue all of this turn's loads; `together` holds the decoding back until they are out.
+
+        To save registers, a driver moves each load down to its use, and a span then waits for
+        memory twice. So the first word to be decoded is made to depend on them all.
+        """
         self.fetch(range(len(self._stream.reader.format.octets)))
-        if self._stream.carried or not GATE:
-            return
-        # To save registers, a driver moves each load down to its use, and a span then waits for
-        # memory twice. So the first word to be decoded is made to depend on them all.
-        loaded = [words for decoder in self.decoders for words in decoder.run.words.values()]
-        nothing = reduce(and_, (words[0] for words in loaded), opaque(0))
-        for decoder in self.decoders:
-            name, (first, *rest) = next(iter(decoder.run.words.items()))
-            decoder.run.words[name] = [first | nothing, *rest]
+        if together:
+            loaded = [words for decoder in self.decoders for words in decoder.run.words.values()]
+            nothing = reduce(and_, (words[0] for words in loaded), opaque(0))
+            for decoder in self.decoders:
+                name, (first, *rest) = next(iter(decoder.run.words.items()))
+                decoder.run.words[name] = [first | nothing, *rest]
 
     def fetch(self, octets: range) -> None:
         """Issue the loads that fall due while these octets are worked on. Call it before them."""
@@ -187,13 +194,21 @@ class WeightStream:
             for field in reader.format.fields
             if field.first_octet < self.ahead
         }
-        self.factors = [factor_of(reader.exponent(row)) if rescale else None for row in rows]
+        # With nothing prefetched, a wait for the exponents before the loop would hold up the
+        # first weights. Their words are then kept as loaded, and taken apart in every turn.
+        self._exponent_words = [reader.exponent_word(row) for row in rows] if rescale else []
 
-    def place(self, span: Value, lane: Index | None = None) -> RunPlace:
-        """This lane's run of a span, or another's."""
-        return RunPlace.of(
-            self.reader.format, span, self._lanes, self._lane if lane is None else lane
-        )
+    def factors(self, span: Value) -> list[Value | None]:
+        if not self._exponent_words:
+            return [None] * len(self.rows)
+        nothing = 0 if self.carried or not LATE else span & opaque(0)
+        return [
+            factor_of(self.reader.exponent_in(word | nothing, row))
+            for word, row in zip(self._exponent_words, self.rows, strict=True)
+        ]
+
+    def place(self, span: Value) -> RunPlace:
+        return RunPlace.of(self.reader.format, span, self._lanes, self._lane)
 
     @contextmanager
     def each_span(self) -> Iterator[Span]:
