@@ -54,7 +54,9 @@ def test_the_largest_discrete_gpu_comes_first(found, monkeypatch):
         for i, (kind, gib) in enumerate(found)
     ]
     monkeypatch.setattr(discovery, "_known", {})
-    monkeypatch.setattr(discovery, "_adapters", {"vulkan": adapters, "sim": [model]}.get)
+    monkeypatch.setattr(
+        discovery, "_adapters", {"vulkan": adapters, "webgpu": "none", "sim": [model]}.get
+    )
     listed = ag.devices()
     assert [one.name for one in listed[:4]] == [
         "discrete 8",

@@ -41,7 +41,7 @@ def plan_product(format: str, m: int, n: int, k: int, setup: Setup) -> Plan:
         )
     # Planning what cannot be held would take minutes, and timing it would fill the host first.
     needed, memory = n * found.row_bytes(k) + 4 * m * (k + n), setup.device._caps.memory_bytes
-    if needed > memory:
+    if memory and needed > memory:
         raise OutOfMemoryError(
             f"M = {m}, N = {n} and K = {k} take {needed:,} bytes, and {setup.device.name} has "
             f"{memory:,}. Use smaller sizes."

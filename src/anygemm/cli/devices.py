@@ -41,7 +41,7 @@ def device_record(device: Device) -> dict[str, Any]:
         "name": device.name,
         "kind": device.kind,
         "driver": caps.driver,
-        "memory_bytes": caps.memory_bytes,
+        "memory_bytes": caps.memory_bytes or None,
         "subgroup_size": caps.subgroup_size,
         "features": [name for name, present in features.items() if present],
         "matrix_tiles": [{"m": tile.m, "n": tile.n, "k": tile.k} for tile in caps.tiles],
@@ -60,13 +60,14 @@ def _default() -> Device | None:
 
 def _print_device(record: dict[str, Any]) -> None:
     tiles = ["{m}x{n}x{k}".format(**tile) for tile in record["matrix_tiles"]]
+    memory = record["memory_bytes"]
     mark = "  (default)" if record["default"] else ""
     print_text(f"{record['id']}  {record['name']}{mark}", "bold")
     print_fields(
         [
             ("  kind", record["kind"]),
             ("  driver", record["driver"]),
-            ("  memory", units.memory(record["memory_bytes"])),
+            ("  memory", units.memory(memory) if memory else "unknown"),
             ("  subgroup size", str(record["subgroup_size"] or "none")),
             ("  features", ", ".join(record["features"]) or "none"),
             ("  matrix tiles", ", ".join(tiles) or "none"),

@@ -51,11 +51,11 @@ class Caps:
     """A device's identity, limits and features. The defaults are what Vulkan guarantees."""
 
     name: str
-    interface: str  # "vulkan" or "sim"
+    interface: str  # "vulkan", "webgpu" or "sim"
     kind: DeviceKind
     vendor: str  # "nvidia", "amd", "intel", "apple" or "other"
     driver: str
-    memory_bytes: int
+    memory_bytes: int  # 0 where the interface does not tell
     multiprocessors: int | None = None  # None where the driver does not tell
 
     max_buffer_bytes: int = 1 << 30

@@ -51,9 +51,10 @@ class Plan:
     def __str__(self) -> str:
         problem, w = self.problem, self.problem.w
         config = ", ".join(f"{key}={value}" for key, value in self.config.items())
+        batch = "".join(f"{axis.size} × " for axis in problem.batch)
         lines = [
-            f"problem   {problem.x.dtype} [{problem.m}, {w.k}] @ {w.format} [{w.n}, {w.k}].T, "
-            f"layout {w.layout}, precision {problem.precision}",
+            f"problem   {batch}{problem.x.dtype} [{problem.m}, {w.k}] @ "
+            f"{w.format} [{w.n}, {w.k}].T, layout {w.layout}, precision {problem.precision}",
             f"device    {self.device}",
             f"kernel    {self.kernel}: {self.reason}",
             f"config    {config}, splits={self.splits}",

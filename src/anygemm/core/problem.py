@@ -26,14 +26,53 @@ class Stored(NamedTuple):
     slabs: tuple[int, ...]  # the rows in each
 
 
+class Dense(NamedTuple):
+    """An N × K operand that is read where it lies."""
+
+    n: int
+    k: int
+    at: Strided
+
+    @property
+    def format(self) -> str:
+        return self.at.dtype.upper()
+
+    @property
+    def layout(self) -> str:
+        return "strided"
+
+    @property
+    def slabs(self) -> tuple[int, ...]:
+        return (self.n,)
+
+
+class BatchAxis(NamedTuple):
+    """An axis of independent products, and each operand's stride along it."""
+
+    size: int
+    x: int
+    w: int
+    y: int
+    bias: int = 0
+
+
+MOST_BATCH_AXES = 2
+
+
 class Problem(NamedTuple):
-    """y = activation(x @ w.T + bias), where x is M × K and y is M × N."""
+    """y = activation(alpha × x @ w.T + beta × bias), where x is M × K, and y and bias M × N.
+
+    Beside a stored weight, the bias is one row, alpha and beta are 1, and there is no batch.
+    """
 
     m: int
-    w: Stored
+    w: Stored | Dense
     x: Strided
     y: Strided
     bias: Strided | None = None
     activation: str | None = None
     precision: Precision = "f16"
     kernel: str | None = None  # forced by the caller
+    batch: tuple[BatchAxis, ...] = ()
+    alpha: float = 1.0
+    beta: float = 1.0

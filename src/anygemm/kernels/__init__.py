@@ -1,6 +1,10 @@
 """Kernels. The product kernels are registered here; the others are passes around them."""
 
 from anygemm.kernels.base import Kernel
+from anygemm.kernels.dense.base import DenseKernel
+from anygemm.kernels.dense.matrix import DenseMatrix
+from anygemm.kernels.dense.packed import DensePacked
+from anygemm.kernels.dense.subgroup16 import Subgroup16
 from anygemm.kernels.direct import Direct
 from anygemm.kernels.few_rows import FewRows
 from anygemm.kernels.matvec import MatVec
@@ -10,4 +14,7 @@ from anygemm.kernels.staged import Staged
 
 KERNELS: dict[str, type[Kernel]] = {
     kernel.name: kernel for kernel in (MatVec, OnePass, FewRows, Direct, Staged, Packed)
+}
+DENSE_KERNELS: dict[str, type[DenseKernel]] = {
+    kernel.name: kernel for kernel in (DenseMatrix, DensePacked, Subgroup16)
 }

@@ -10,7 +10,7 @@ _INVOCATIONS, _EACH = 128, 2
 
 @dataclass(frozen=True)
 class AddSplits:
-    """Partial results lie as [split][token][row]. The grid is (row blocks, tokens, 1)."""
+    """Partials lie as [split][batch][token][row]. The grid is (row blocks, tokens, batch)."""
 
     name = "add_splits"
     block_n = _INVOCATIONS * _EACH
@@ -22,12 +22,16 @@ class AddSplits:
         with Builder(self.name, _INVOCATIONS, f16_subnormals=self.f16_subnormals) as b:
             partial, y = b.buffer("partial", f32), OutputWriter(b, self.y)
             m, n, token = b.param("m"), b.param("n"), b.workgroup[1]
+            # The rows of one split, and this token's among them.
+            each, own = (
+                (m * b.param("batch"), m * b.workgroup[2] + token) if self.y.dense else (m, token)
+            )
             first = b.workgroup[0] * self.block_n + b.invocation
             rows = [first + i * _INVOCATIONS for i in range(_EACH)]
             # Every load is issued before the first branch.
             parts = [
                 [
-                    partial[(m * split + token) * n + minimum(row, n - 1)]
+                    partial[(each * split + own) * n + minimum(row, n - 1)]
                     for split in range(self.splits)
                 ]
                 for row in rows

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from anygemm.core.caps import Caps, MatrixTile
 from anygemm.formats.base import Format
@@ -24,11 +24,8 @@ class Operands:
 
 
 @dataclass(frozen=True)
-class Kernel(ABC):
-    """A workgroup computes `block_m` tokens by `block_n` weight rows, over one split of K.
-
-    The grid is (token blocks, row blocks, splits).
-    """
+class Config(ABC):
+    """A workgroup computes `block_m` tokens by `block_n` weight rows, over one split of K."""
 
     name: ClassVar[str]
     block_m: int
@@ -42,24 +39,15 @@ class Kernel(ABC):
     @abstractmethod
     def shared_bytes(self) -> int: ...
 
-    @property
-    @abstractmethod
-    def lanes(self) -> int:
-        """How many runs make a span."""
-
     @abstractmethod
     def fault(self) -> str | None:
         """What is inconsistent in this config, whatever the device."""
 
     @abstractmethod
-    def trace(self, b: Builder, operands: Operands) -> None: ...
+    def trace(self, b: Builder, operands: Any) -> None: ...
 
     def builder(self, f16_subnormals: bool) -> Builder:
         return Builder(self.name, self.invocations, f16_subnormals=f16_subnormals)
-
-    def prepared(self, format: Format) -> PreparedOrder | None:
-        """The order in which it wants x prepared; None if it reads x as given."""
-        return None
 
     def refusal(self, caps: Caps) -> str | None:
         """Why it cannot run on a device, if it cannot."""
@@ -83,8 +71,22 @@ class Kernel(ABC):
 
 
 @dataclass(frozen=True)
-class MatrixKernel(Kernel):
-    """A kernel on the matrix cores: f16 operands, scaled row by row, and f32 sums."""
+class Kernel(Config):
+    """A kernel for stored weights. The grid is (token blocks, row blocks, splits)."""
+
+    @property
+    @abstractmethod
+    def lanes(self) -> int:
+        """How many runs make a span."""
+
+    def prepared(self, format: Format) -> PreparedOrder | None:
+        """The order in which it wants x prepared; None if it reads x as given."""
+        return None
+
+
+@dataclass(frozen=True)
+class OnMatrixCores(Config):
+    """A kernel with f16 operands and f32 sums in cooperative matrices."""
 
     tile: MatrixTile
     subgroup_size: int
@@ -102,12 +104,6 @@ class MatrixKernel(Kernel):
             f16_subnormals=f16_subnormals,
         )
 
-    def order(self, format: Format) -> PreparedOrder:
-        return PreparedOrder(format, self.block_m, self.lanes)
-
-    def prepared(self, format: Format) -> PreparedOrder | None:
-        return self.order(format)
-
     def refusal(self, caps: Caps) -> str | None:
         if self.tile not in caps.tiles or self.subgroup_size != caps.subgroup_size:
             return "the device has no such cooperative matrix"
@@ -117,11 +113,22 @@ class MatrixKernel(Kernel):
 
 
 @dataclass(frozen=True)
+class MatrixKernel(OnMatrixCores, Kernel):
+    """A kernel for stored weights that scales both operands, row by row, into f16."""
+
+    def order(self, format: Format) -> PreparedOrder:
+        return PreparedOrder(format, self.block_m, self.lanes)
+
+    def prepared(self, format: Format) -> PreparedOrder | None:
+        return self.order(format)
+
+
+@dataclass(frozen=True)
 class Product:
     """The shader of a kernel for some operands."""
 
-    kernel: Kernel
-    operands: Operands
+    kernel: Config
+    operands: Any  # the record that the kernel's `trace` takes
 
     @property
     def name(self) -> str:

@@ -4,7 +4,7 @@ A driver's own may flush subnormals, which real scales often are, and may round 
 """
 
 from anygemm.lang.types import f32, u32
-from anygemm.lang.values import Value, minimum, select, unpack_half
+from anygemm.lang.values import Value, minimum, pack_half, select, unpack_half, vector
 
 
 def widen(word: Value, keeps_subnormals: bool) -> list[Value]:
@@ -30,3 +30,8 @@ def narrow(value: Value) -> Value:
     normal = minimum(magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1) >> 13, 0x7C00)
     number = select(magnitude < 113 << 23, subnormal, normal)
     return select(magnitude > 0x7F800000, 0x7E00, number) | bits >> 16 & 0x8000
+
+
+def narrow_pair(low: Value, high: Value, keeps_subnormals: bool) -> Value:
+    """Two f32 as a word of f16; in one instruction, rounded as the driver likes, where it can."""
+    return pack_half(vector([low, high])) if keeps_subnormals else narrow(low) | narrow(high) << 16

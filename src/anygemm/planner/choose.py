@@ -5,24 +5,26 @@ from collections.abc import Mapping
 from anygemm.core.caps import Caps
 from anygemm.core.errors import KernelError, SizeError
 from anygemm.core.plan import Plan
-from anygemm.core.problem import Problem
-from anygemm.kernels import KERNELS
-from anygemm.kernels.base import MatrixKernel
-from anygemm.planner.rules import CANDIDATES, Choice, ranking
+from anygemm.core.problem import Dense, Problem
+from anygemm.kernels import DENSE_KERNELS, KERNELS
+from anygemm.kernels.base import OnMatrixCores
+from anygemm.planner import dense_rules, rules
+from anygemm.planner.dense_schedule import DenseSchedule
+from anygemm.planner.rules import Choice
 from anygemm.planner.schedule import Schedule
 
 
 def plan(problem: Problem, caps: Caps) -> Plan:
     """The best plan that fits the device. Pure: equal arguments give an equal plan."""
-    uses = ranking(problem, caps)
+    uses = (dense_rules if isinstance(problem.w, Dense) else rules).ranking(problem, caps)
     found = {name: _first_fit(name, problem, caps) for name in uses}
-    name = problem.kernel or next((n for n in uses if isinstance(found[n], Choice)), "matvec")
+    fitting = [name for name in uses if isinstance(found[name], Choice)]
+    name = problem.kernel or next(iter(fitting), "matvec" if "matvec" in uses else "packed")
     choice = found[name]
     if isinstance(choice, SizeError) and not problem.kernel:
         raise choice
     if not isinstance(choice, Choice):
-        others = [other for other in uses if isinstance(found[other], Choice)]
-        remedy = f" These can: {', '.join(others)}." if others else ""
+        remedy = f" These can: {', '.join(fitting)}." if fitting else ""
         raise KernelError(f"The kernel {name!r} cannot run here: {choice}.{remedy}")
     lost = "another was asked for" if problem.kernel else f"ranks below {name} at M = {problem.m}"
     passed_over = {
@@ -38,7 +40,7 @@ def plan_choice(
     problem: Problem, caps: Caps, choice: Choice, reason: str, passed_over: Mapping[str, str]
 ) -> Plan:
     """The plan for one given config."""
-    schedule, kernel = Schedule(problem, caps, choice), choice.kernel
+    schedule, kernel = _schedule(problem, caps, choice), choice.kernel
     return Plan(
         problem,
         caps.name,
@@ -52,22 +54,29 @@ def plan_choice(
     )
 
 
+def _schedule(problem: Problem, caps: Caps, choice: Choice) -> Schedule | DenseSchedule:
+    return (DenseSchedule if isinstance(problem.w, Dense) else Schedule)(problem, caps, choice)
+
+
 def _first_fit(name: str, problem: Problem, caps: Caps) -> Choice | str | SizeError:
     """A kernel's first candidate that can run, or why its last cannot."""
-    if not problem.w.k and name != "matvec":
+    dense = isinstance(problem.w, Dense)
+    if not problem.w.k and not dense and name != "matvec":
         return "K is 0"
-    if issubclass(KERNELS[name], MatrixKernel):
+    if issubclass((DENSE_KERNELS if dense else KERNELS)[name], OnMatrixCores):
         if not caps.tiles:
             return "the device has no cooperative matrices, or they are disabled"
         if problem.precision == "f32":
             return "it rounds operands to f16, and the precision is f32"
+        if dense and (problem.x.dtype, problem.w.format) != ("f16", "F16"):
+            return "it takes only f16 operands"
     why: str | SizeError = "no config suits this device"
-    for choice in CANDIDATES[name](problem, caps):
+    for choice in (dense_rules.CANDIDATES if dense else rules.CANDIDATES)[name](problem, caps):
         if refusal := choice.kernel.refusal(caps):
             why = refusal
             continue
         try:
-            Schedule(problem, caps, choice)
+            _schedule(problem, caps, choice)
         except SizeError as error:
             why = error
         else:

@@ -1,4 +1,4 @@
-"""Which kernel, config and layout suit a device: the only place that knows vendors.
+"""Which kernel, config and layout suit a device: with `dense_rules`, all that knows vendors.
 
 Thresholds come from `benchmarks/sweep.py` on an H200, unless they say otherwise.
 """
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from anygemm.core.caps import Caps, MatrixTile
 from anygemm.core.problem import Problem
 from anygemm.formats import FORMATS
-from anygemm.kernels.base import Kernel
+from anygemm.kernels.base import Config, Kernel
 from anygemm.kernels.direct import Direct
 from anygemm.kernels.few_rows import FewRows
 from anygemm.kernels.matvec import MatVec
@@ -30,7 +30,7 @@ _USUAL_MULTIPROCESSORS = 32  # assumed where the driver does not tell
 
 
 class Choice(NamedTuple):
-    kernel: Kernel
+    kernel: Config
     splits: int = 1
 
 
@@ -71,7 +71,7 @@ def ranking(problem: Problem, caps: Caps) -> dict[str, str]:
     return {name: uses[name] for name in order}
 
 
-def _processors(caps: Caps) -> int:
+def processors(caps: Caps) -> int:
     return caps.multiprocessors or _USUAL_MULTIPROCESSORS
 
 
@@ -80,7 +80,7 @@ def submission_work(caps: Caps) -> int:
 
     Submitting costs the host as much as several eager calls, so it is not done sooner.
     """
-    return _processors(caps) << 33
+    return processors(caps) << 33
 
 
 def _power_of_two(at_least: int) -> int:
@@ -98,7 +98,7 @@ def _with_splits(kernel: Kernel, problem: Problem, wanted_workgroups: int) -> Ch
     return Choice(kernel, max(1, min(wanted_workgroups // workgroups, problem.w.k // 512, 16)))
 
 
-def _tiles(caps: Caps, tokens: int) -> list[MatrixTile]:
+def tiles_for(caps: Caps, tokens: int) -> list[MatrixTile]:
     """Deepest first, then the widest that the tokens fill."""
     return sorted(caps.tiles, key=lambda tile: (-tile.k, tile.n > tokens, -tile.m * tile.n))
 
@@ -112,9 +112,9 @@ def _matvec(problem: Problem, caps: Caps) -> Iterator[Choice]:
 
 def _packed(problem: Problem, caps: Caps) -> Iterator[Choice]:
     if problem.m > 64 and problem.w.n > 64:
-        yield _with_splits(Packed(128, 128, tokens=8, rows=8), problem, 2 * _processors(caps))
+        yield _with_splits(Packed(128, 128, tokens=8, rows=8), problem, 2 * processors(caps))
     kernel = Packed(64, 64, tokens=8, rows=4) if problem.m > 32 else Packed(32, 64, 4, 4)
-    yield _with_splits(kernel, problem, 4 * _processors(caps))
+    yield _with_splits(kernel, problem, 4 * processors(caps))
 
 
 def _turn_takers(problem: Problem, tile: MatrixTile, most: int) -> list[int]:
@@ -127,7 +127,7 @@ def _turn_takers(problem: Problem, tile: MatrixTile, most: int) -> list[int]:
 
 def _row_tiles(problem: Problem, tile: MatrixTile, caps: Caps) -> int:
     """Two tiles of rows share their loads of x, if that leaves most multiprocessors a workgroup."""
-    return 2 if problem.w.n >= 2 * tile.m * _processors(caps) * 3 // 4 else 1
+    return 2 if problem.w.n >= 2 * tile.m * processors(caps) * 3 // 4 else 1
 
 
 _ONE_PASS = {1: (1, 1, 14, 0, 0, 1), 2: (1, 1, 8, 8, 0, 1), 4: (1, 1, 8, 8, 0, 1)}
@@ -137,7 +137,7 @@ def _one_pass(problem: Problem, caps: Caps) -> Iterator[Choice]:
     assert caps.subgroup_size
     tokens = min(_power_of_two(problem.m), 4)
     groups, tiles, most, *prefetch = _ONE_PASS[tokens]
-    for tile in _tiles(caps, 8):
+    for tile in tiles_for(caps, 8):
         if _row_tiles(problem, tile, caps) == 1:
             groups = tiles = 1
         for turn_takers in _turn_takers(problem, tile, most):
@@ -150,7 +150,7 @@ def _one_pass(problem: Problem, caps: Caps) -> Iterator[Choice]:
 def _few_rows(problem: Problem, caps: Caps) -> Iterator[Choice]:
     assert caps.subgroup_size
     tokens = min(max(_power_of_two(problem.m), 8), 32)
-    for tile in _tiles(caps, tokens):
+    for tile in tiles_for(caps, tokens):
         rows = tile.m * (_row_tiles(problem, tile, caps) if tokens > 8 else 1)
         for subgroups in _turn_takers(problem, tile, 14 if tokens < 32 else 8):
             yield Choice(FewRows(max(tokens, tile.n), rows, tile, caps.subgroup_size, subgroups))
@@ -158,22 +158,22 @@ def _few_rows(problem: Problem, caps: Caps) -> Iterator[Choice]:
 
 def _direct(problem: Problem, caps: Caps) -> Iterator[Choice]:
     assert caps.subgroup_size
-    for tile in _tiles(caps, problem.m):
+    for tile in tiles_for(caps, problem.m):
         most = min(max(_power_of_two(problem.m), tile.n), 128, 4 * caps.subgroup_size)
         for tokens, subgroups in ((most, 8), (most, 4), (tile.n, 2)):
             kernel = Direct(tokens, 2 * tile.m * subgroups, tile, caps.subgroup_size, subgroups)
-            yield _with_splits(kernel, problem, _processors(caps))
+            yield _with_splits(kernel, problem, processors(caps))
 
 
 def _staged(problem: Problem, caps: Caps) -> Iterator[Choice]:
     """128 × 128 × 32 on 2 × 2 subgroups with one buffer is the best published for AMD's gfx1151."""
     assert caps.subgroup_size
-    for tile in _tiles(caps, problem.m):
+    for tile in tiles_for(caps, problem.m):
         for side in (128, 64, 32):
             tokens = min(max(_power_of_two(problem.m), 32), side)
             if side <= 4 * caps.subgroup_size:  # narrower subgroups lack the registers
                 kernel = Staged(tokens, side, tile, caps.subgroup_size, 4, subgroups_m=2)
-                yield _with_splits(kernel, problem, 2 * _processors(caps))
+                yield _with_splits(kernel, problem, 2 * processors(caps))
 
 
 CANDIDATES: dict[str, Callable[[Problem, Caps], Iterator[Choice]]] = {

@@ -9,21 +9,20 @@ from anygemm.core.plan import Dispatch, Extent
 from anygemm.core.problem import Problem
 from anygemm.formats import FORMATS
 from anygemm.kernels.add_splits import AddSplits
-from anygemm.kernels.base import Operands, Product
+from anygemm.kernels.base import Kernel, Operands, Product
 from anygemm.kernels.parts.activations import Input
 from anygemm.kernels.parts.output import Output
 from anygemm.kernels.parts.weights import slab_params, span_count
 from anygemm.layouts import find_packing
 from anygemm.planner.rules import Choice, prepare_shader
-from anygemm.planner.windows import most_rows, window
-
-_MOST_SCRATCH_BYTES = 256 << 20  # for prepared activations, and again for partial results
+from anygemm.planner.windows import MOST_SCRATCH_BYTES, most_rows, window
 
 
 class Schedule:
     """Tokens go in chunks. Each chunk is prepared once, then multiplied by every slab."""
 
     def __init__(self, problem: Problem, caps: Caps, choice: Choice) -> None:
+        assert isinstance(choice.kernel, Kernel)
         self._problem, self._caps, self._kernel = problem, caps, choice.kernel
         w, x = problem.w, problem.x
         format = FORMATS[w.format]
@@ -58,7 +57,7 @@ class Schedule:
         tokens = most_rows("y", problem.y, self._widest, tokens, caps)
         if problem.bias:
             most_rows("bias", problem.bias, self._widest, 1, caps)
-        room = min(caps.max_binding_bytes, _MOST_SCRATCH_BYTES) - 16
+        room = min(caps.max_binding_bytes, MOST_SCRATCH_BYTES) - 16
         if self._order:
             tokens = min(tokens, room // self._order.nbytes(block, self._spans) * block)
         if self.splits > 1:
@@ -91,13 +90,8 @@ class Schedule:
         buffers: dict[str, Extent],
         params: dict[str, int],
     ) -> Iterator[Dispatch]:
-        problem, caps, kernel, m, n = (
-            self._problem,
-            self._caps,
-            self._kernel,
-            len(tokens),
-            len(rows),
-        )
+        problem, caps, kernel = self._problem, self._caps, self._kernel
+        m, n = len(tokens), len(rows)
         y = window("y", problem.y, tokens, rows, caps)
         w = Extent(f"w{slab}", 0, self._packing.slab_bytes(n, problem.w.k))
         buffers = {**buffers, "w": w, "y": y.extent}

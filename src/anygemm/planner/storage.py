@@ -30,7 +30,8 @@ def plan_storage(format: Format, n: int, k: int, layout: str | None, caps: Caps)
             "Split the weight along K and add the products."
         )
     height = packing.layout.tile_rows
-    room = min(room, caps.memory_bytes // 8)  # a weight that fills the device must still upload
+    if caps.memory_bytes:  # a weight that fills the device must still upload
+        room = min(room, caps.memory_bytes // 8)
     most = max(1, (room - 32) // (packing.data_bytes(height, k) + height)) * height
     most = min(most, caps.max_grid * LEAST_BLOCK_N)
     if n <= most:

@@ -1,7 +1,7 @@
 """Finding devices, and choosing one."""
 
-from collections.abc import Iterable
 from functools import cache
+from importlib import import_module
 from typing import get_args
 
 from anygemm.backends.base import Adapter
@@ -10,49 +10,46 @@ from anygemm.core.errors import ArgumentError, DeviceError, warn_caller
 from anygemm.runtime import settings
 from anygemm.runtime.device import Device
 
+_BACKENDS = {"vulkan": "vulkan", "webgpu": "webgpu", "sim": "simulator"}  # in order of preference
 _known: dict[tuple[str, frozenset[str]], Device] = {}
 
 
 @cache
 def _adapters(interface: str) -> list[Adapter] | str:
     """An interface's adapters, or why it has none. Back ends are imported only when asked for."""
-    if interface == "sim":
-        from anygemm.backends.simulator import adapters
-    else:
-        from anygemm.backends.vulkan import adapters
     try:
-        return adapters()
+        return list(import_module(f"anygemm.backends.{_BACKENDS[interface]}").adapters())
     except DeviceError as error:
         return str(error)
 
 
-def missing_driver() -> str | None:
-    """Why there is no Vulkan device, if there is none."""
-    found = _adapters("vulkan")
+def missing_driver(interface: str = "vulkan") -> str | None:
+    """Why an interface has no device, if it has none."""
+    found = _adapters(interface)
     return found if isinstance(found, str) else None
 
 
-def best_first(adapters: Iterable[Adapter]) -> list[Adapter]:
-    def rank(adapter: Adapter) -> tuple[int, int]:
-        caps = adapter.caps
-        return get_args(DeviceKind).index(
-            caps.kind
-        ), 0 if caps.kind == "simulated" else -caps.memory_bytes
-
-    return sorted(adapters, key=rank)
+def _rank(device: Device) -> tuple[int, int, int]:
+    caps = device._caps
+    memory = 0 if caps.kind == "simulated" else caps.memory_bytes
+    interface = list(_BACKENDS).index(device.id.partition(":")[0])
+    return get_args(DeviceKind).index(caps.kind), interface, -memory
 
 
-def _devices_of(interface: str) -> list[Device]:
-    found, disabled = _adapters(interface), settings.disabled_features()
-    return [
+def _devices_of(*interfaces: str) -> list[Device]:
+    disabled = settings.disabled_features()
+    found = [adapters for adapters in map(_adapters, interfaces) if not isinstance(adapters, str)]
+    known = [
         _known.setdefault((adapter.id, disabled), Device(adapter, disabled))
-        for adapter in best_first([] if isinstance(found, str) else found)
+        for adapters in found
+        for adapter in adapters
     ]
+    return sorted(known, key=_rank)
 
 
 def devices() -> list[Device]:
     """Every device, best first. None is opened."""
-    return _devices_of("vulkan") + _devices_of("sim")
+    return _devices_of(*_BACKENDS)
 
 
 @cache
@@ -63,8 +60,17 @@ def _warn_of_simulator() -> None:
     )
 
 
+def _best() -> Device:
+    vulkan = _devices_of("vulkan")
+    # Nothing ranks above a discrete GPU on Vulkan, so the other back ends need not start.
+    best = vulkan[0] if vulkan and vulkan[0].kind == "discrete" else devices()[0]
+    if best.kind == "simulated":
+        _warn_of_simulator()
+    return best
+
+
 def device(name: Device | str | None = None) -> Device:
-    """The device called "vulkan", "vulkan:1", "sim" or "sim:rdna3"; by default the best one."""
+    """The device called "vulkan", "vulkan:1", "webgpu", "sim" or "sim:rdna3", or else the best."""
     if isinstance(name, Device):
         return name
     if name is not None and not isinstance(name, str):
@@ -72,14 +78,13 @@ def device(name: Device | str | None = None) -> Device:
     origin = "" if name else " (from ANYGEMM_DEVICE)"
     wanted = name.strip().lower() if name else settings.default_device()
     if wanted is None:
-        if missing_driver():
-            _warn_of_simulator()
-        return (_devices_of("vulkan") or _devices_of("sim"))[0]
+        return _best()
     interface = wanted.partition(":")[0]
-    if interface == "vulkan" and (why := missing_driver()):
-        raise DeviceError(f"The device {wanted!r}{origin} is not available. {why}")
-    for candidate in _devices_of(interface) if interface in ("vulkan", "sim") else ():
-        if wanted in (interface, candidate.id):
-            return candidate
+    if interface in _BACKENDS:
+        if why := missing_driver(interface):
+            raise DeviceError(f"The device {wanted!r}{origin} is not available. {why}")
+        for candidate in _devices_of(interface):
+            if wanted in (interface, candidate.id):
+                return candidate
     choices = ", ".join(candidate.id for candidate in devices())
     raise ArgumentError(f"There is no device {wanted!r}{origin}. Choose from {choices}.")

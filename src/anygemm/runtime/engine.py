@@ -169,6 +169,8 @@ class Engine:
         """Queue or record a product. Every eager call passes here."""
         key = (problem, *[operand.buffer for operand in operands])
         work = max(problem.m, _LEAST_TOKENS) * problem.w.n * problem.w.k
+        for axis in problem.batch:
+            work *= axis.size
         with self:
             launches = self._launches.get(key)
             if launches is None:

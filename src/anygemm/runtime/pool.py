@@ -60,7 +60,7 @@ class Pool:
 
     def _allocate(self, size: int) -> Buffer:
         caps = self._backend.caps
-        if caps.max_buffer_bytes < size <= caps.memory_bytes:
+        if caps.max_buffer_bytes < size <= (caps.memory_bytes or size):
             raise SizeError(
                 f"A tensor of {size:,} bytes passes the {caps.max_buffer_bytes:,} that {caps.name} "
                 "allows in one buffer. Work on fewer rows at a time."

@@ -1,12 +1,28 @@
 """Writing results: bias, activation, and narrowing to the output's type."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from anygemm.core.problem import FloatType
 from anygemm.kernels.parts.activations import read_element
-from anygemm.lang import Builder, Value, exp, f16, f16x2, f32, fma, select, typed, u32, when
-from anygemm.lang.halves import narrow
+from anygemm.kernels.parts.batch import BatchPlace
+from anygemm.lang import (
+    Builder,
+    Value,
+    exp,
+    f16,
+    f16x2,
+    f32,
+    f32x4,
+    fma,
+    select,
+    typed,
+    u32,
+    u32x2,
+    vector,
+    when,
+)
+from anygemm.lang.halves import narrow, narrow_pair
 
 
 def _sigmoid(x: Value) -> Value:
@@ -41,6 +57,10 @@ class Output:
     activation: str | None = None
     stores_halves: bool = False
     """The output is f16 and the device has 16-bit stores."""
+    dense: bool = False
+    """There is a batch, the bias is a matrix, and alpha and beta apply."""
+    in_fours: bool = False
+    """Four results from a multiple of four are one aligned store, wholly inside or outside."""
 
 
 class OutputWriter:
@@ -52,19 +72,47 @@ class OutputWriter:
         self._y = b.buffer("y", element, writable=True)
         self._bias = b.buffer("bias", u32) if spec.bias else None
         self._tokens, self._rows = b.param("m"), b.param("n")
-        self._start = b.param("y_offset") + b.workgroup[2] * b.param("y_split_stride")
+        self._batch = BatchPlace(b) if spec.dense else None
+        split = self._batch.split if self._batch else b.workgroup[2]
+        self._start = self._start_of("y") + split * b.param("y_split_stride")
         self._strides = b.param("y_row_stride"), b.param("y_column_stride")
 
     def write(self, token: Value, row: Value, total: Value) -> None:
         """Finish and store the sum for a token and a row of the weight, if they exist."""
-        b, spec = self._b, self._spec
         with when((token < self._tokens) & (row < self._rows)):
-            if self._bias and spec.bias:
-                at = b.param("bias_offset") + row * b.param("bias_column_stride")
-                total = total + read_element(b, self._bias, spec.bias, at)
-            if spec.activation:
-                total = ACTIVATIONS[spec.activation](total)
-            self._store(self._start + token * self._strides[0] + row * self._strides[1], total)
+            result = self._finished(token, row, total)
+            self._store(self._start + token * self._strides[0] + row * self._strides[1], result)
+
+    def write_four(self, token: Value, row: Value, totals: Sequence[Value]) -> None:
+        """The same for four rows, from a multiple of four."""
+        if not self._spec.in_fours:
+            for i, total in enumerate(totals):
+                self.write(token, row + i, total)
+            return
+        with when((token < self._tokens) & (row < self._rows)):
+            results = [self._finished(token, row + i, total) for i, total in enumerate(totals)]
+            at = self._start + token * self._strides[0] + row >> 2
+            if self._spec.dtype == "f32":
+                self._y.view(f32x4)[at] = vector(results)
+            else:
+                native = self._b.program.f16_subnormals
+                words = [narrow_pair(results[i], results[i + 1], native) for i in (0, 2)]
+                self._y.view(u32x2)[at] = vector(words)
+
+    def _start_of(self, operand: str) -> Value:
+        return self._batch.start(operand) if self._batch else self._b.param(f"{operand}_offset")
+
+    def _finished(self, token: Value, row: Value, total: Value) -> Value:
+        b, spec = self._b, self._spec
+        if spec.dense:
+            total *= b.param("alpha").bitcast(f32)
+        if self._bias and spec.bias:
+            at = self._start_of("bias") + row * b.param("bias_column_stride")
+            if spec.dense:
+                at += token * b.param("bias_row_stride")
+            added = read_element(b, self._bias, spec.bias, at)
+            total = fma(added, b.param("beta").bitcast(f32), total) if spec.dense else total + added
+        return ACTIVATIONS[spec.activation](total) if spec.activation else total
 
     def _store(self, at: Value, result: Value) -> None:
         if self._spec.dtype == "f32":

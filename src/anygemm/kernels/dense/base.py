@@ -1,0 +1,49 @@
+"""What every dense kernel's config record provides."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from anygemm.kernels.base import Config
+from anygemm.kernels.dense.tiles import Access, DenseReader
+from anygemm.kernels.parts.batch import BatchPlace
+from anygemm.kernels.parts.output import Output, OutputWriter
+from anygemm.lang import Builder, minimum
+
+
+@dataclass(frozen=True)
+class DenseOperands:
+    x: Access
+    w: Access
+    y: Output
+    f16_subnormals: bool
+
+
+@dataclass(frozen=True)
+class DenseKernel(Config):
+    """The grid is (token blocks, row blocks, batch × splits)."""
+
+    chunk: ClassVar[int] = 4  # elements in one load
+    along_k: ClassVar[tuple[bool, bool] | None] = None
+    """The way it must read x and w; None lets each be read as it lies."""
+
+    @property
+    @abstractmethod
+    def depth(self) -> int:
+        """How much of K a step takes."""
+
+
+class Block:
+    """A workgroup's operands, its corner of the result, and its share of K."""
+
+    def __init__(self, b: Builder, kernel: DenseKernel, operands: DenseOperands) -> None:
+        place, share = BatchPlace(b), b.param("split_k")
+        self.x, self.w = (
+            DenseReader(b, "x", operands.x, place),
+            DenseReader(b, "w", operands.w, place),
+        )
+        self.y = OutputWriter(b, operands.y)
+        self.first_token = b.workgroup[0] * kernel.block_m
+        self.first_row = b.workgroup[1] * kernel.block_n
+        self.first_k = place.split * share
+        self.stop_k = minimum(self.first_k + share, b.param("k"))
