@@ -42,10 +42,11 @@ def _workgroups(problem: Problem, block_m: int, block_n: int) -> int:
     return max(batch * -(-problem.m // block_m) * -(-problem.w.n // block_n), 1)
 
 
-def _with_splits(kernel: DenseKernel, problem: Problem, wanted_workgroups: int) -> Choice:
+def _with_splits(kernel: DenseKernel, problem: Problem, caps: Caps) -> Choice:
     """Split K by a power of two, which keeps the pipelines few, until there is enough to do."""
     workgroups = _workgroups(problem, kernel.block_m, kernel.block_n)
-    most = max(1, min(wanted_workgroups // workgroups, problem.w.k // _LEAST_SPLIT_K, 32))
+    wanted = processors(caps) * (2 if kernel.block_m * kernel.block_n >= 128 * 128 else 4)
+    most = max(1, min(wanted // workgroups, problem.w.k // _LEAST_SPLIT_K, 32))
     return Choice(kernel, 1 << most.bit_length() - 1)
 
 
@@ -64,7 +65,7 @@ def _packed(problem: Problem, caps: Caps) -> Iterator[Choice]:
     for shape in shapes:
         for buffers in (2, 1):
             kernel = DensePacked(*shape, buffers, unrolled=1 if caps.kind == "cpu" else 4)
-            yield _with_splits(kernel, problem, 2 * processors(caps))
+            yield _with_splits(kernel, problem, caps)
 
 
 def _matrix(problem: Problem, caps: Caps) -> Iterator[Choice]:
@@ -78,7 +79,7 @@ def _matrix(problem: Problem, caps: Caps) -> Iterator[Choice]:
             for buffers in (2, 1):
                 tokens = side if problem.m > 32 else 32
                 kernel = DenseMatrix(tokens, side, tile, size, 4, subgroups_m=2, buffers=buffers)
-                yield _with_splits(kernel, problem, 2 * processors(caps))
+                yield _with_splits(kernel, problem, caps)
 
 
 def _subgroup16(problem: Problem, caps: Caps) -> Iterator[Choice]:

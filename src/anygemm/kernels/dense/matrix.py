@@ -111,8 +111,8 @@ class DenseMatrix(OnMatrixCores, DenseKernel):
             w_start = x_start + x_lines.size
             if self.buffers == 1:
                 barrier()
-            fetchers[0].store(shared, x_start, x_lines.stride)
-            fetchers[1].store(shared, w_start, w_lines.stride)
+            fetchers[0].store(k, shared, x_start, x_lines.stride)
+            fetchers[1].store(k, shared, w_start, w_lines.stride)
             barrier()
             for fetcher in fetchers:
                 fetcher.fetch(k + depth)

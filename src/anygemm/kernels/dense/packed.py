@@ -66,7 +66,7 @@ class DensePacked(DenseKernel):
                 barrier()
             for fetcher, tile, start in zip(fetchers, (x_tile, w_tile), starts, strict=True):
                 fetcher.store(
-                    shared, start, *((1, tile.stride) if tile.along_k else (tile.stride, 1))
+                    k, shared, start, *((1, tile.stride) if tile.along_k else (tile.stride, 1))
                 )
             barrier()
             for fetcher in fetchers:

@@ -84,7 +84,7 @@ class Subgroup16(DenseKernel):
         sums = [[Var(typed(0.0, f32)) for _ in range(4)] for _ in range(tokens)]
         with loop(block.first_k, block.stop_k, _DEPTH) as k:
             start = k // _DEPTH % 2 * _TILE
-            w.store(shared, start, _LANES)
+            w.store(k, shared, start, _LANES)
             barrier()
             w.fetch(k + _DEPTH)
             for turn in _counted(4, quads):

@@ -1,24 +1,22 @@
 """Fetching a tile of a dense operand, in chunks along whichever axis is contiguous."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-from anygemm.core.problem import FloatType
-from anygemm.kernels.parts.activations import read_element
+from anygemm.core.problem import ITEM_BYTES, FloatType
 from anygemm.kernels.parts.batch import BatchPlace
 from anygemm.lang import (
     Builder,
     Index,
     Memory,
+    Type,
     Value,
     Var,
-    f32x4,
+    f32,
     minimum,
     select,
     u32,
-    u32x2,
-    u32x4,
     vector,
     when,
 )
@@ -43,29 +41,34 @@ class DenseReader:
         self._rows, self._k = b.param("m" if name == "x" else "n"), b.param("k")
         self._strides = b.param(f"{name}_row_stride"), b.param(f"{name}_column_stride")
 
-    def floats(self, row: Value, k: Value) -> Value:
-        """A chunk of four, as f32x4."""
+    def load(self, row: Value, k: Value, size: int) -> list[Value]:
+        """The words that hold a chunk. Nothing here uses them, so nothing waits for them."""
+        per_word = 4 // ITEM_BYTES[self.access.dtype]
         if not self.access.aligned:
-            places = self._elements(row, k, 4)
-            read = [
-                (ok, read_element(self._b, self._words, self.access.dtype, at)) for ok, at in places
-            ]
-            return vector([select(ok, value, 0.0) for ok, value in read])
-        at = self._chunk(row, k, 4)
-        if self.access.dtype == "f32":
-            return select(k < self._k, self._words.view(f32x4)[at], 0.0)
-        words = select(k < self._k, self._words.view(u32x2)[at], 0)
-        return vector([x for word in words for x in widen(word, self._b.program.f16_subnormals)])
+            return [self._words[at // per_word] for _, at in self._elements(row, k, size)]
+        return list(self._words.view(Type("u32", size // per_word))[self._chunk(row, k, size)])
 
-    def halves(self, row: Value, k: Value) -> Value:
-        """A chunk of eight f16, untouched, as u32x4."""
+    def finish(self, words: Sequence[Value], row: Value, k: Value, size: int) -> Value:
+        """What `load` gave, as f32x4 for a chunk of four, or as a u32x4 of untouched f16."""
+        halves = self.access.dtype == "f16"
         if self.access.aligned:
-            return select(k < self._k, self._words.view(u32x4)[self._chunk(row, k, 8)], 0)
-        bits = [
-            select(ok, self._words[at >> 1] >> (at & 1) * 16 & 0xFFFF, 0)
-            for ok, at in self._elements(row, k, 8)
-        ]
-        return vector([low | high << 16 for low, high in zip(bits[::2], bits[1::2], strict=True)])
+            words = [select(k < self._k, word, 0) for word in words]
+        else:
+            words = [
+                select(inside, word >> (at & 1) * 16 & 0xFFFF if halves else word, 0)
+                for word, (inside, at) in zip(words, self._elements(row, k, size), strict=True)
+            ]
+            if halves:
+                words = [words[i] | words[i + 1] << 16 for i in range(0, size, 2)]
+        if size == 8:
+            return vector(words)
+        if halves:
+            exact = self._b.program.f16_subnormals
+            return vector([x for word in words for x in widen(word, exact)])
+        return vector([word.bitcast(f32) for word in words])
+
+    def floats(self, row: Value, k: Value) -> Value:
+        return self.finish(self.load(row, k, 4), row, k, 4)
 
     def _chunk(self, row: Value, k: Value, size: int) -> Value:
         if self.access.along_k:
@@ -104,25 +107,32 @@ class Prefetcher:
         thread: Value,
         threads: int,
     ) -> None:
-        self.along_k, self._first_row, self._chunk = reader.access.along_k, first_row, chunk
-        self._read: Callable[[Value, Value], Value] = reader.floats if chunk == 4 else reader.halves
-        self._lines, length = shape if self.along_k else shape[::-1]
+        self._reader, self._first_row, self._chunk = reader, first_row, chunk
+        self._lines, length = shape if reader.access.along_k else shape[::-1]
         width = length // chunk
         self._even = self._lines * width % threads == 0
         items = [thread + first for first in range(0, self._lines * width, threads)]
         self._places = [(item // width, item % width) for item in items]
-        self._held = [Var(value) for value in self._load(first_k)]
+        loaded = [reader.load(*corner, chunk) for corner in self._corners(first_k)]
+        self._held = [[Var(word) for word in words] for words in loaded]
 
-    def _load(self, k: Value) -> Sequence[Value]:
+    def _corners(self, k: Value) -> list[tuple[Value, Value]]:
+        """The row and k at which each of this thread's chunks starts."""
         steps = [(line, at * self._chunk) for line, at in self._places]
-        places = steps if self.along_k else [step[::-1] for step in steps]
-        return [self._read(self._first_row + down, k + across) for down, across in places]
+        places = steps if self._reader.access.along_k else [step[::-1] for step in steps]
+        return [(self._first_row + down, k + across) for down, across in places]
 
     def fetch(self, k: Value) -> None:
-        for held, value in zip(self._held, self._load(k), strict=True):
-            held.value = value
+        for held, (row, own_k) in zip(self._held, self._corners(k), strict=True):
+            for word, value in zip(held, self._reader.load(row, own_k, self._chunk), strict=True):
+                word.value = value
 
-    def store(self, shared: Memory, start: Index, line_stride: int, chunk_stride: int = 1) -> None:
-        for (line, at), held in zip(self._places, self._held, strict=True):
+    def store(
+        self, k: Value, shared: Memory, start: Index, line_stride: int, chunk_stride: int = 1
+    ) -> None:
+        """Write out the tile that was fetched for this `k`."""
+        chunks = zip(self._places, self._corners(k), self._held, strict=True)
+        for (line, at), (row, own_k), held in chunks:
+            value = self._reader.finish([word.value for word in held], row, own_k, self._chunk)
             with nullcontext() if self._even else when(line < self._lines):
-                shared[line * line_stride + at * chunk_stride + start] = held.value
+                shared[line * line_stride + at * chunk_stride + start] = value
