@@ -3,7 +3,10 @@
 from anygemm.core.errors import Error
 from anygemm.gguf_file import open_gguf
 from anygemm.ops.arrays import asarray
-from anygemm.ops.linear import explain, linear
+from anygemm.ops.conv import conv2d
+from anygemm.ops.explain import explain
+from anygemm.ops.linear import linear
+from anygemm.ops.matmul import gemm, matmul
 from anygemm.ops.weights import weight
 from anygemm.runtime.device import Device
 from anygemm.runtime.discovery import device, devices
@@ -16,10 +19,13 @@ __all__ = [
     "Tensor",
     "Weight",
     "asarray",
+    "conv2d",
     "device",
     "devices",
     "explain",
+    "gemm",
     "linear",
+    "matmul",
     "open_gguf",
     "weight",
 ]

@@ -237,7 +237,7 @@ def elsewhere(*shape):
 
 
 BAD_ARGUMENTS = [
-    ({"w": gaussian(7, 32)}, "must be a Weight"),
+    ({"w": gaussian(7, 32), "activation": "relu"}, "must be a Weight"),
     ({"x": gaussian(3, 31)}, "must be 32"),
     ({"x": X.T}, "transposed"),
     ({"x": np.float32(1)}, "last axis"),

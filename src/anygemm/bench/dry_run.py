@@ -9,7 +9,8 @@ from anygemm.core.plan import Plan
 from anygemm.formats import find_format
 from anygemm.gguf_file import TensorInfo
 from anygemm.layouts import LAYOUTS
-from anygemm.ops.linear import _describe, _require_one_of
+from anygemm.ops.linear import describe
+from anygemm.ops.operands import require_one_of
 from anygemm.planner.storage import plan_storage
 from anygemm.runtime import settings
 from anygemm.runtime.device import Device
@@ -46,11 +47,11 @@ def plan_product(format: str, m: int, n: int, k: int, setup: Setup) -> Plan:
             f"M = {m}, N = {n} and K = {k} take {needed:,} bytes, and {setup.device.name} has "
             f"{memory:,}. Use smaller sizes."
         )
-    _require_one_of("layout", setup.layout, LAYOUTS)
+    require_one_of("layout", setup.layout, LAYOUTS)
     engine = setup.device._engine()  # opened, since a plan depends on the probed element order
     stored = plan_storage(found, n, k, setup.layout or settings.default_layout(), engine.caps)
     x = View.contiguous((m, k)), np.dtype(np.float32)
-    call = _describe(x, stored, (), None, None, None, setup.precision, setup.kernel)
+    call = describe(x, stored, (), None, None, None, setup.precision, setup.kernel)
     return engine.plan(call.problems[0][1])
 
 

@@ -46,7 +46,7 @@ def real_array(a: Any, what: str) -> NDArray[Any]:
     return array
 
 
-def float_array(a: Any, what: str) -> NDArray[Any]:
+def float_array(a: Any, what: str, warn: bool = True) -> NDArray[Any]:
     """`a` as f32 or f16 in this machine's byte order; other real types become f32."""
     array = real_array(a, what)
     if array.dtype.type in (np.float32, np.float16):
@@ -58,7 +58,8 @@ def float_array(a: Any, what: str) -> NDArray[Any]:
         raise ArgumentError(
             f"{what} holds values beyond float32, in which anygemm computes. Scale them down."
         ) from None
-    _warn_of_narrowing(array.dtype.name)
+    if warn:
+        _warn_of_narrowing(array.dtype.name)
     return narrowed
 
 

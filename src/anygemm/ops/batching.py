@@ -1,4 +1,4 @@
-"""Folding batch axes into M, which is all the broadcasting a device ever sees."""
+"""Broadcasting beside a weight: batch axes fold into M, and the host loops over the rest."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -25,13 +25,21 @@ def result_shape(x: tuple[int, ...], w: tuple[int, ...]) -> tuple[int, ...]:
         raise ArgumentError(
             f"x has shape {x} and the weight {w}: the last axis of x must be {w[-1]}.{hint}"
         )
-    rank = max(len(x), len(w)) - 2
-    pairs = list(zip(_padded(x[:-2], rank, 1), _padded(w[:-2], rank, 1), strict=True))
-    if any(1 not in pair and pair[0] != pair[1] for pair in pairs):
+    batch = broadcast_shape(x[:-2], w[:-2])
+    if batch is None:
         raise ArgumentError(
             f"x has shape {x} and the weight {w}: their batch axes do not broadcast."
         )
-    return *(b if a == 1 else a for a, b in pairs), *x[-2:-1], w[-2]
+    return *batch, *x[-2:-1], w[-2]
+
+
+def broadcast_shape(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...] | None:
+    """None if the two do not broadcast."""
+    rank = max(len(first), len(second))
+    pairs = list(zip(_padded(first, rank, 1), _padded(second, rank, 1), strict=True))
+    if any(1 not in pair and pair[0] != pair[1] for pair in pairs):
+        return None
+    return tuple(b if a == 1 else a for a, b in pairs)
 
 
 def _padded(values: tuple[int, ...], rank: int, fill: int) -> tuple[int, ...]:

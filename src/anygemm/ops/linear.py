@@ -1,33 +1,38 @@
 """`linear`: activations times a weight, and `explain`, its plan."""
 
-from collections.abc import Collection
 from functools import lru_cache
-from math import prod
 from typing import Any, NamedTuple, cast, get_args
 
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from anygemm.core.errors import ArgumentError, DeviceError
+from anygemm.core.errors import ArgumentError
 from anygemm.core.plan import Plan
-from anygemm.core.problem import FloatType, Precision, Problem, Stored, Strided
-from anygemm.kernels import KERNELS
+from anygemm.core.problem import Precision, Problem, Stored, Strided
+from anygemm.kernels import DENSE_KERNELS, KERNELS
 from anygemm.kernels.parts.output import ACTIVATIONS
 from anygemm.ops.arrays import float_array, upload
 from anygemm.ops.batching import pieces, result_shape
-from anygemm.runtime import discovery
+from anygemm.ops.operands import (
+    Array,
+    Described,
+    described,
+    destination,
+    downloaded,
+    float_type,
+    refuse_arrays_while_recording,
+    require_kernel,
+    require_names,
+    require_one_of,
+    require_together,
+    require_writable,
+)
 from anygemm.runtime.device import Device
 from anygemm.runtime.tensor import Tensor
 from anygemm.runtime.views import View
 from anygemm.runtime.weight import Weight
 
-_FLOAT_TYPES: dict[np.dtype[Any], FloatType] = {np.dtype("f4"): "f32", np.dtype("f2"): "f16"}
 
-Array = NDArray[Any]
-Described = tuple[View, np.dtype[Any]]
-
-
-class _Call(NamedTuple):
+class Call(NamedTuple):
     y: View
     problems: list[tuple[tuple[int, ...], Problem]]  # each with its matrix of the stack
 
@@ -50,15 +55,11 @@ def linear(
     x, bias = _checked(x, w, bias, out, device, (activation, precision, kernel))
     call = _call(x, w, bias, activation, out, precision, kernel)
     engine, to_host = w._engine, not isinstance(x if out is None else out, Tensor)
-    if engine.captures and (to_host or isinstance(x, np.ndarray) or isinstance(bias, np.ndarray)):
-        engine.refuse_while_recording("A product on NumPy arrays")
+    if engine.captures:
+        refuse_arrays_while_recording(engine, to_host, x, bias)
 
     source = x if isinstance(x, Tensor) else upload(x, w._device, engine)
-    if isinstance(out, Tensor):
-        y = out
-    else:
-        memory = engine.allocate(prod(call.y.shape) * x.dtype.itemsize)
-        y = Tensor(w._device, engine, memory, x.dtype, call.y)
+    y = destination(out, w._device, engine, call.y, source._dtype)
     operands = [source._memory, y._memory]
     if bias is not None:
         operands.append(
@@ -66,11 +67,7 @@ def linear(
         )
     for matrix, problem in call.problems:
         engine.multiply(problem, operands + w._slabs[matrix])
-
-    if isinstance(out, np.ndarray):
-        out[...] = y.numpy()
-        return out
-    return y.numpy() if to_host else y
+    return downloaded(y, out) if to_host else y
 
 
 def explain(
@@ -99,50 +96,17 @@ def _checked(
     if not isinstance(w, Weight):
         raise ArgumentError(
             f"w must be a Weight, not {type(w).__name__}. Make one with `anygemm.weight`, or with "
-            "a GGUF file's `weight`."
+            "a GGUF file's `weight`; or use `anygemm.matmul`."
         )
-    if device is not None and (asked := discovery.device(device)) is not w._device:
-        raise ArgumentError(f"The weight is on {w._device}, not on {asked}. Upload it there.")
-    for name in names:
-        if name is not None and not isinstance(name, str):
-            raise ArgumentError(
-                f"Give an activation, precision or kernel by name, not as {name!r}."
-            )
-    for what, operand in (("x", x), ("bias", bias), ("out", out)):
-        if isinstance(operand, Tensor) and operand._engine is not w._engine:
-            if operand._device is w._device:
-                raise DeviceError(
-                    f"{w._device} was closed after {what} or the weight was made. Make it again."
-                )
-            raise ArgumentError(
-                f"{what} is on {operand._device} and the weight on {w._device}. "
-                "Move it with `anygemm.asarray(t, device=w.device)`."
-            )
-    if isinstance(out, Tensor):
-        _refuse_overlap(out, x, "x")
-        _refuse_overlap(out, bias, "bias")
-    elif out is not None and not (isinstance(out, np.ndarray) and out.flags.writeable):
-        raise ArgumentError("out must be a Tensor or a writable NumPy array.")
+    require_names(*names)
+    operands = ("x", x), ("bias", bias), ("out", out)
+    require_together(w, "the weight", operands, device)
+    if out is not None:
+        require_writable(out, operands[:2])
     return (
         x if isinstance(x, Tensor) else float_array(x, "x"),
         bias if bias is None or isinstance(bias, Tensor) else float_array(bias, "bias"),
     )
-
-
-def _refuse_overlap(out: Tensor, operand: Any, what: str) -> None:
-    if (
-        isinstance(operand, Tensor)
-        and operand._memory is out._memory
-        and out._view.overlaps(operand._view)
-    ):
-        raise ArgumentError(f"out overlaps {what}, which is still being read. Use another tensor.")
-
-
-def _described(operand: Array | Tensor) -> Described:
-    """Host arrays are contiguous once uploaded."""
-    if isinstance(operand, Tensor):
-        return operand._view, operand._dtype
-    return View.contiguous(operand.shape), operand.dtype
 
 
 def _call(
@@ -153,13 +117,13 @@ def _call(
     out: Array | Tensor | None,
     precision: str | None,
     kernel: str | None,
-) -> _Call:
-    return _describe(
-        _described(x),
+) -> Call:
+    return describe(
+        described(x),
         w._stored,
         w._batch,
-        None if bias is None else _described(bias),
-        None if out is None else _described(out),
+        None if bias is None else described(bias),
+        None if out is None else described(out),
         activation,
         precision,
         kernel,
@@ -167,7 +131,7 @@ def _call(
 
 
 @lru_cache(maxsize=2048)
-def _describe(
+def describe(
     x: Described,
     w: Stored,
     stack: tuple[int, ...],
@@ -176,12 +140,12 @@ def _describe(
     activation: str | None,
     precision: str | None,
     kernel: str | None,
-) -> _Call:
+) -> Call:
     """Everything that follows from shapes, types and names alone, so that it can be cached."""
-    _require_one_of("activation", activation, ACTIVATIONS)
-    _require_one_of("precision", precision, get_args(Precision))
-    _require_one_of("kernel", kernel, KERNELS)
-    dtype, shape = _float_type("x", x), result_shape(x[0].shape, (*stack, w.n, w.k))
+    require_one_of("activation", activation, ACTIVATIONS)
+    require_one_of("precision", precision, get_args(Precision))
+    require_kernel(kernel, KERNELS, DENSE_KERNELS, "dense operands, as in `anygemm.matmul`")
+    dtype, shape = float_type("x", x), result_shape(x[0].shape, (*stack, w.n, w.k))
     if out and (out[0].shape, out[1]) != (shape, x[1]):
         raise ArgumentError(f"out must be {x[1]} {shape}, and it is {out[1]} {out[0].shape}.")
     if bias and bias[0].shape != (w.n,):
@@ -189,25 +153,14 @@ def _describe(
             f"bias must have shape ({w.n},), one for each row of the weight, not {bias[0].shape}."
         )
     added = (
-        Strided(_float_type("bias", bias), bias[0].offset, 0, bias[0].strides[0]) if bias else None
+        Strided(float_type("bias", bias), bias[0].offset, 0, bias[0].strides[0]) if bias else None
     )
     level = cast(Precision, precision or ("f32" if (dtype, w.format) == ("f32", "F32") else "f16"))
     y = out[0] if out else View.contiguous(shape)
-    return _Call(
+    return Call(
         y,
         [
             (piece.matrix, Problem(piece.m, w, piece.x, piece.y, added, activation, level, kernel))
             for piece in pieces(x[0], dtype, y, dtype, stack)
         ],
     )
-
-
-def _require_one_of(what: str, name: str | None, known: Collection[str]) -> None:
-    if name is not None and name not in known:
-        raise ArgumentError(f"There is no {what} {name!r}. Use {', '.join(known)} or None.")
-
-
-def _float_type(what: str, operand: Described) -> FloatType:
-    if operand[1] not in _FLOAT_TYPES:
-        raise ArgumentError(f"{what} is a Tensor of {operand[1]}. Upload it as float32 or float16.")
-    return _FLOAT_TYPES[operand[1]]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from anygemm.core.errors import ArgumentError
 from anygemm.runtime.device import Device
@@ -18,6 +19,8 @@ class Tensor:
     """f32, f16, i32 or bool values on a device, made by `asarray` or by a product."""
 
     __slots__ = ("_device", "_dtype", "_engine", "_memory", "_view")
+
+    _matmul: ClassVar[Callable[..., Any]]  # set by `ops`, which this layer may not import
 
     def __init__(
         self, device: Device, engine: Engine, memory: Allocation, dtype: np.dtype[Any], view: View
@@ -44,12 +47,17 @@ class Tensor:
     @property
     def mT(self) -> Tensor:
         """A view with the last two axes swapped."""
-        shape, strides, offset = self._view
-        if len(shape) < 2:
-            raise ArgumentError(f"`.mT` needs two axes or more, and the shape is {shape}.")
-        return self._viewed(
-            View(shape[:-2] + shape[:-3:-1], strides[:-2] + strides[:-3:-1], offset)
-        )
+        if self.ndim < 2:
+            raise ArgumentError(f"`.mT` needs two axes or more, and the shape is {self.shape}.")
+        return self._viewed(self._view.transposed())
+
+    def __matmul__(self, other: ArrayLike | Tensor) -> Tensor:
+        product: Tensor = Tensor._matmul(self, other)
+        return product
+
+    def __rmatmul__(self, other: ArrayLike) -> Tensor:
+        product: Tensor = Tensor._matmul(other, self)
+        return product
 
     def __getitem__(self, key: Any) -> Tensor:
         """A view, by NumPy's basic indexing."""
@@ -73,5 +81,19 @@ class Tensor:
             raise ArgumentError("A Tensor reaches NumPy only by a copy; leave out `copy=False`.")
         return np.asarray(self.numpy(), dtype)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        """`array @ tensor` arrives here, and runs on the device. All else runs on a host copy."""
+        if ufunc is np.matmul and method == "__call__" and options.keys() <= {"out"}:
+            return Tensor._matmul(*inputs, out=options.get("out", (None,))[0])
+        written = inputs[:1] if method == "at" else options.get("out", ())
+        if any(isinstance(target, Tensor) for target in written):
+            return NotImplemented
+        options = {name: _on_host(value) for name, value in options.items()}
+        return getattr(ufunc, method)(*map(_on_host, inputs), **options)
+
     def _viewed(self, view: View) -> Tensor:
         return Tensor(self._device, self._engine, self._memory, self._dtype, view)
+
+
+def _on_host(value: Any) -> Any:
+    return value.numpy() if isinstance(value, Tensor) else value

@@ -37,6 +37,31 @@ class View(NamedTuple):
         )
         return np.shares_memory(first, second)
 
+    def permuted(self, *axes: int) -> "View":
+        shape, strides = (tuple([values[axis] for axis in axes]) for values in self[:2])
+        return View(shape, strides, self.offset)
+
+    def transposed(self) -> "View":
+        """With the last two axes swapped."""
+        shape, strides, offset = self
+        return View(shape[:-2] + shape[:-3:-1], strides[:-2] + strides[:-3:-1], offset)
+
+    def split(self, axis: int, parts: int) -> "View":
+        """With one axis as two, of which the first counts its equal parts."""
+        shape, strides, offset = self
+        size = shape[axis] // parts
+        return View(
+            (*shape[:axis], parts, size, *shape[axis + 1 :]),
+            (*strides[:axis], size * strides[axis], *strides[axis:]),
+            offset,
+        )
+
+    def broadcast(self, shape: tuple[int, ...]) -> "View":
+        """Repeated to fill `shape`, to which it must broadcast."""
+        own = zip(self.shape, self.strides, strict=True)
+        strides = [0 if size == 1 else stride for size, stride in own]
+        return View(shape, (0,) * (len(shape) - len(strides)) + tuple(strides), self.offset)
+
     def indexed(self, key: Any) -> "View":
         """NumPy's basic indexing: integers, slices, None and one Ellipsis."""
         items = list(key) if isinstance(key, tuple) else [key]

@@ -1,0 +1,179 @@
+"""What `matmul`, `gemm` and `conv2d` share: from their arguments to problems, and running those."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast, get_args
+
+import numpy as np
+
+from anygemm.core.errors import ArgumentError
+from anygemm.core.plan import Plan
+from anygemm.core.problem import BatchAxis, Precision, Problem
+from anygemm.kernels import DENSE_KERNELS, KERNELS
+from anygemm.ops.arrays import float_array, real_array, upload
+from anygemm.ops.batching import broadcast_shape
+from anygemm.ops.compact import compacted
+from anygemm.ops.folding import Origin, fold
+from anygemm.ops.operands import (
+    FLOAT_TYPES,
+    Array,
+    Described,
+    described,
+    destination,
+    downloaded,
+    refuse_arrays_while_recording,
+    require_kernel,
+    require_names,
+    require_one_of,
+    require_together,
+    require_writable,
+)
+from anygemm.runtime import discovery
+from anygemm.runtime.device import Device
+from anygemm.runtime.tensor import Tensor
+from anygemm.runtime.views import View
+from anygemm.runtime.weight import Weight
+
+
+class Call(NamedTuple):
+    """All that follows from shapes, types and names, so that it can be cached."""
+
+    y: Described
+    swapped: bool
+    problems: list[Problem]
+
+
+class Operands:
+    """A call's two factors and its addend, if any, once they are known to be in one place."""
+
+    __slots__ = ("_data", "_device", "_engine", "_out", "_to_host", "addend", "factors", "out")
+
+    def __init__(
+        self,
+        named: Sequence[tuple[str, Any]],
+        out: Array | Tensor | None,
+        device: Device | str | None,
+        precision: str | None,
+        kernel: str | None,
+        reads_addend: bool = True,
+    ) -> None:
+        require_names(precision, kernel)
+        everything = (*named, ("out", out))
+        for what, anchor in everything:
+            if isinstance(anchor, Tensor):
+                require_together(anchor, what, everything, device)
+                self._device, self._engine = anchor._device, anchor._engine
+                self._to_host = isinstance(out, np.ndarray)
+                break
+        else:
+            self._device = discovery.device(device)
+            self._engine, self._to_host = self._device._engine(), True
+
+        self._data: list[Array | Tensor] = []
+        inputs: list[Described] = []
+        warned = False
+        for what, operand in named:
+            if isinstance(operand, Tensor) and operand._dtype in FLOAT_TYPES:
+                self._data.append(operand)
+                inputs.append((operand._view, operand._dtype))
+                continue
+            distinct, view = compacted(_on_host(operand, what))
+            floats = float_array(distinct, what, warn=not warned)
+            warned |= floats.dtype.type is not distinct.dtype.type
+            self._data.append(floats)
+            inputs.append((view, floats.dtype))
+
+        self.factors, self.addend = (inputs[0], inputs[1]), inputs[2] if len(inputs) > 2 else None
+        if not reads_addend:
+            del self._data[2:]
+
+        self._out, self.out = out, None
+        if out is not None:
+            at_risk = len(self._data) > 2 and not _same_elements(out, named[2][1])
+            require_writable(out, named if at_risk else named[:2])
+            self.out = described(out)
+
+    def run(self, call: Call) -> Any:
+        device, engine = self._device, self._engine
+        if engine.captures:
+            refuse_arrays_while_recording(engine, self._to_host, *self._data)
+        y = destination(self._out, device, engine, *call.y)
+        if call.problems:
+            a, b, *addend = [
+                (data if isinstance(data, Tensor) else upload(data, device, engine))._memory
+                for data in self._data
+            ]
+            memory = [b, y._memory, *addend, a] if call.swapped else [a, y._memory, *addend, b]
+            for problem in call.problems:
+                engine.multiply(problem, memory)
+        return downloaded(y, self._out) if self._to_host else y
+
+    def plan(self, call: Call) -> Plan:
+        if not call.problems:
+            shape = call.y[0].shape
+            raise ArgumentError(f"The result has shape {shape}, so there is nothing to plan.")
+        return self._engine.plan(call.problems[0])
+
+
+def _on_host(operand: Any, what: str) -> Array:
+    if isinstance(operand, Weight):
+        raise ArgumentError(f"{what} is a Weight. `anygemm.linear(x, w)` gives x @ w.T.")
+    return operand.numpy() if isinstance(operand, Tensor) else real_array(operand, what)
+
+
+def _same_elements(out: Any, addend: Any) -> bool:
+    """Then each element is read only by the lane that goes on to write it."""
+    return (
+        isinstance(out, Tensor)
+        and isinstance(addend, Tensor)
+        and out._memory is addend._memory
+        and broadcast_shape(addend.shape, out.shape) == out.shape
+        and addend._view.broadcast(out.shape) == out._view.broadcast(out.shape)
+    )
+
+
+def result(shape: tuple[int, ...], dtype: np.dtype[Any], out: Described | None) -> Described:
+    """As in NumPy, `out` may be of another float type than the result would have."""
+    if out is None:
+        return View.contiguous(shape), dtype
+    if out[0].shape != shape or out[1] not in FLOAT_TYPES:
+        raise ArgumentError(
+            f"out must be float32 or float16 {shape}, and it is {out[1]} {out[0].shape}."
+        )
+    return out
+
+
+def describe(
+    y: Described,
+    a: Described,
+    b: Described,
+    addend: Described | None,
+    precision: str | None,
+    kernel: str | None,
+    scales: tuple[float, float] = (1.0, 1.0),
+    y_axes: View | None = None,
+) -> Call:
+    """y = alpha × Σ a × b + beta × addend, summed over the last axis of a and of b.
+
+    Their other axes, and the addend's, are those of y, or of `y_axes` if that divides y further.
+    """
+    require_one_of("precision", precision, get_args(Precision))
+    require_kernel(kernel, DENSE_KERNELS, KERNELS, "weights, in `anygemm.linear`")
+    target = y_axes or y[0]
+    added = addend[0].strides if addend else (0,) * len(target.shape)
+    axes = map(BatchAxis, target.shape, a[0].strides, b[0].strides, target.strides, added)
+    x, w = (Origin(FLOAT_TYPES[dtype], view.offset, view.strides[-1]) for view, dtype in (a, b))
+    swapped, problems = fold(
+        axes,
+        a[0].shape[-1],
+        x,
+        w,
+        Origin(FLOAT_TYPES[y[1]], target.offset),
+        Origin(FLOAT_TYPES[addend[1]], addend[0].offset) if addend else None,
+    )
+    level = cast(Precision, precision or ("f32" if x.dtype == w.dtype == "f32" else "f16"))
+    alpha, beta = scales[0], scales[1] if addend else 1.0
+    return Call(
+        y,
+        swapped,
+        [one._replace(precision=level, kernel=kernel, alpha=alpha, beta=beta) for one in problems],
+    )

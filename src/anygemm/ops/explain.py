@@ -1,0 +1,34 @@
+"""`explain`: the plan of a product of either kind."""
+
+from numpy.typing import ArrayLike
+
+from anygemm.core.errors import ArgumentError
+from anygemm.core.plan import Plan
+from anygemm.ops import linear, matmul
+from anygemm.ops.operands import Array
+from anygemm.runtime.device import Device
+from anygemm.runtime.tensor import Tensor
+from anygemm.runtime.weight import Weight
+
+
+def explain(
+    x: ArrayLike | Tensor,
+    w: ArrayLike | Tensor | Weight,
+    bias: ArrayLike | Tensor | None = None,
+    activation: str | None = None,
+    *,
+    out: Array | Tensor | None = None,
+    device: Device | str | None = None,
+    precision: str | None = None,
+    kernel: str | None = None,
+) -> Plan:
+    """The plan that `linear` would run if `w` is a Weight, or else `matmul`. Nothing runs."""
+    if isinstance(w, Weight):
+        return linear.explain(
+            x, w, bias, activation, out=out, device=device, precision=precision, kernel=kernel
+        )
+    if bias is not None or activation is not None:
+        raise ArgumentError(
+            "With a bias or an activation, w must be a Weight: `matmul` has neither."
+        )
+    return matmul.explain(x, w, out, device, precision, kernel)
