@@ -1,5 +1,6 @@
 """What a dense product should give, by float64, and guarded and generated ways to run one."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 import anygemm as ag
 from anygemm.core.errors import KernelError
 from anygemm.kernels import DENSE_KERNELS
-from tests.oracle import ELEMENT_BOUND, GUARD, NORM_BOUND, gaussian
+from tests.oracle import ELEMENT_BOUND, GUARD, NORM_BOUND, gaussian, simulated
 
 PROFILES = ["sim:nvidia", "sim:rdna3", "sim:arc", "sim:apple", "sim:minimal"]
 DRIVERS = ["vulkan", "webgpu"]
@@ -27,6 +28,14 @@ def seeded(examples):
 
 def ones(*shape, dtype=np.float32):
     return np.ones(shape, dtype)
+
+
+def with_limits(**limits):
+    """A simulated device that takes every kernel. Its limits shrink once it has been probed."""
+    device = simulated("arc")
+    engine = device._engine()
+    engine.caps = engine.backend.caps = replace(engine.caps, **limits)
+    return device
 
 
 def takes(device, kernel, dtype):

@@ -17,8 +17,8 @@ from anygemm.ops.operands import (
     FLOAT_TYPES,
     Array,
     Described,
+    allocated,
     described,
-    destination,
     downloaded,
     refuse_arrays_while_recording,
     require_kernel,
@@ -56,7 +56,7 @@ class Operands:
         kernel: str | None,
         reads_addend: bool = True,
     ) -> None:
-        require_names(precision, kernel)
+        require_names((precision, kernel))
         everything = (*named, ("out", out))
         for what, anchor in everything:
             if isinstance(anchor, Tensor):
@@ -96,7 +96,7 @@ class Operands:
         device, engine = self._device, self._engine
         if engine.captures:
             refuse_arrays_while_recording(engine, self._to_host, *self._data)
-        y = destination(self._out, device, engine, *call.y)
+        y = self._out if isinstance(self._out, Tensor) else allocated(device, engine, *call.y)
         if call.problems:
             a, b, *addend = [
                 (data if isinstance(data, Tensor) else upload(data, device, engine))._memory

@@ -15,8 +15,8 @@ from anygemm.ops.batching import pieces, result_shape
 from anygemm.ops.operands import (
     Array,
     Described,
+    allocated,
     described,
-    destination,
     downloaded,
     float_type,
     refuse_arrays_while_recording,
@@ -59,7 +59,7 @@ def linear(
         refuse_arrays_while_recording(engine, to_host, x, bias)
 
     source = x if isinstance(x, Tensor) else upload(x, w._device, engine)
-    y = destination(out, w._device, engine, call.y, source._dtype)
+    y = out if isinstance(out, Tensor) else allocated(w._device, engine, call.y, source._dtype)
     operands = [source._memory, y._memory]
     if bias is not None:
         operands.append(
@@ -98,7 +98,7 @@ def _checked(
             f"w must be a Weight, not {type(w).__name__}. Make one with `anygemm.weight`, or with "
             "a GGUF file's `weight`; or use `anygemm.matmul`."
         )
-    require_names(*names)
+    require_names(names)
     operands = ("x", x), ("bias", bias), ("out", out)
     require_together(w, "the weight", operands, device)
     if out is not None:

@@ -36,7 +36,7 @@ def float_type(what: str, operand: Described) -> FloatType:
     return FLOAT_TYPES[operand[1]]
 
 
-def require_names(*names: Any) -> None:
+def require_names(names: Iterable[Any]) -> None:
     """Comes before any cache, which could not hash a list."""
     for name in names:
         if name is not None and not isinstance(name, str):
@@ -104,12 +104,7 @@ def refuse_arrays_while_recording(engine: Engine, to_host: bool, *operands: Any)
         engine.refuse_while_recording("A product on NumPy arrays")
 
 
-def destination(
-    out: Array | Tensor | None, device: Device, engine: Engine, view: View, dtype: np.dtype[Any]
-) -> Tensor:
-    """The Tensor that the device writes."""
-    if isinstance(out, Tensor):
-        return out
+def allocated(device: Device, engine: Engine, view: View, dtype: np.dtype[Any]) -> Tensor:
     return Tensor(device, engine, engine.allocate(prod(view.shape) * dtype.itemsize), dtype, view)
 
 
