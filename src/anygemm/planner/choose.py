@@ -24,8 +24,9 @@ def plan(problem: Problem, caps: Caps) -> Plan:
     if isinstance(choice, SizeError) and not problem.kernel:
         raise choice
     if not isinstance(choice, Choice):
+        why = str(choice).removesuffix(".")
         remedy = f" These can: {', '.join(fitting)}." if fitting else ""
-        raise KernelError(f"The kernel {name!r} cannot run here: {choice}.{remedy}")
+        raise KernelError(f"The kernel {name!r} cannot run here: {why}.{remedy}")
     lost = "another was asked for" if problem.kernel else f"ranks below {name} at M = {problem.m}"
     passed_over = {
         other: f"{lost}; it {uses[other]}" if isinstance(fit, Choice) else f"cannot run: {fit}"

@@ -34,7 +34,10 @@ def ranking(problem: Problem, caps: Caps) -> dict[str, str]:
         and problem.x.column_stride == problem.w.at.row_stride == 1
         and next(_packed(problem, caps)).splits == 1
     )
-    return {name: uses[name] for name in (("matrix", "subgroup16", "packed") if suits else uses)}
+    order = ["matrix", "subgroup16", "packed"] if suits else list(uses)
+    if caps.kind == "cpu":  # its matrices are emulated, and slower than plain arithmetic
+        order = ["packed", "matrix", "subgroup16"]
+    return {name: uses[name] for name in order}
 
 
 def _workgroups(problem: Problem, block_m: int, block_n: int) -> int:
@@ -75,10 +78,11 @@ def _matrix(problem: Problem, caps: Caps) -> Iterator[Choice]:
         _fills_large_blocks(problem, caps) and size >= 32
     )  # narrower subgroups lack the registers
     for tile in tiles_for(caps, problem.w.n):
+        depth = tile.k if caps.kind == "cpu" else 32  # a CPU driver compiles slowly
         for side in [128] * large + [64] * (size >= 16) + [32]:
             for buffers in (2, 1):
                 tokens = side if problem.m > 32 else 32
-                kernel = DenseMatrix(tokens, side, tile, size, 4, subgroups_m=2, buffers=buffers)
+                kernel = DenseMatrix(tokens, side, tile, size, 4, 2, depth, buffers)
                 yield _with_splits(kernel, problem, caps)
 
 

@@ -15,7 +15,7 @@ from anygemm.kernels.base import Product
 from anygemm.kernels.dense.base import DenseKernel, DenseOperands
 from anygemm.kernels.dense.tiles import Access
 from anygemm.kernels.parts.output import Output
-from anygemm.planner.rules import Choice
+from anygemm.planner.rules import Choice, submission_work
 from anygemm.planner.windows import MOST_SCRATCH_BYTES, Window, binding_room, strided_window
 
 _AXES = ("outer", "inner", "m", "n", "k")
@@ -55,7 +55,7 @@ class DenseSchedule:
         self._sizes = dict(
             zip(_AXES, (batch[0].size, batch[1].size, problem.m, problem.w.n, k), strict=True)
         )
-        self._wanted_splits = choice.splits
+        self._wanted_splits = min(choice.splits, caps.max_grid)
         self._piece = {axis: max(size, 1) for axis, size in self._sizes.items()}
         while axis := self._axis_to_cut():
             half = -(-self._piece[axis] // 2)
@@ -98,6 +98,8 @@ class DenseSchedule:
             return "n"
         if piece["outer"] * piece["inner"] * self._box_splits > caps.max_grid:
             return self._largest(_AXES[:2])
+        if prod(piece.values()) > submission_work(caps) and max(piece[a] for a in _AXES[:4]) > 128:
+            return self._largest(_AXES[:4])
         if self.scratch_bytes > min(binding_room(caps), MOST_SCRATCH_BYTES):
             return self._largest(_AXES[:4])
         return None

@@ -14,7 +14,7 @@ from anygemm.kernels.parts.activations import Input
 from anygemm.kernels.parts.output import Output
 from anygemm.kernels.parts.weights import slab_params, span_count
 from anygemm.layouts import find_packing
-from anygemm.planner.rules import Choice, prepare_shader
+from anygemm.planner.rules import Choice, prepare_shader, submission_work
 from anygemm.planner.windows import MOST_SCRATCH_BYTES, most_rows, window
 
 
@@ -62,6 +62,9 @@ class Schedule:
             tokens = min(tokens, room // self._order.nbytes(block, self._spans) * block)
         if self.splits > 1:
             tokens = min(tokens, room // (4 * self.splits * max(self._widest, 1)))
+        tokens = min(
+            tokens, max(submission_work(caps) // max(self._widest * problem.w.k, 1), block)
+        )
         if not tokens:
             raise SizeError(f"its scratch memory would pass {room:,} bytes")
         return tokens // block * block if block < tokens < problem.m else tokens

@@ -176,14 +176,21 @@ class Engine:
             if launches is None:
                 launches = self.bind_plan(self.plan(problem), operands)
                 _remember(self._launches, key, launches)
-            if self.captures and (capture := self.captures.get(threading.get_ident())):
-                capture.add(launches, [*operands, self._scratch], work)
-                return
-            self.backend.run(launches)
-            self._queued_work += work
-            if self._queued_work >= self.submission_work:
-                self._queued_work = 0
-                self.backend.flush()
+            if work <= self.submission_work:
+                self._queue(launches, operands, work)
+            else:  # the planner has cut it, so that each dispatch can be submitted by itself
+                for launch in launches:
+                    self._queue([launch], operands, self.submission_work)
+
+    def _queue(self, launches: Sequence[Launch], operands: Sequence[Allocation], work: int) -> None:
+        if self.captures and (capture := self.captures.get(threading.get_ident())):
+            capture.add(launches, [*operands, self._scratch], work)
+            return
+        self.backend.run(launches)
+        self._queued_work += work
+        if self._queued_work >= self.submission_work:
+            self._queued_work = 0
+            self.backend.flush()
 
     def _probed(self, tile: MatrixTile) -> MatrixTile:
         assert self.caps.subgroup_size

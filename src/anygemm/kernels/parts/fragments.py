@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from anygemm.core.caps import ElementOrder, FragmentOrders, MatrixTile
-from anygemm.kernels.parts.weights import Decoder
+from anygemm.kernels.parts.weights import Decoder, Row
 from anygemm.lang import Index, Matrix, MatrixType, Value, Var, f16x2, muladd
 from anygemm.lang.tables import weigh_bits
 
@@ -97,10 +97,11 @@ class Fragments:
         """The lane of a row of A whose k this lane holds in B."""
         return weigh_bits(lane, [self._holder(k) for k, _ in self.orders.b.lane_bits])
 
-    def rows(self, lane: Value, first_row: Value, row_tiles: int) -> list[Value]:
+    def rows(self, lane: Value, first_row: Value, row_tiles: int) -> list[Row]:
         """The rows that a lane decodes, in the order `multiply` takes their decoders."""
         first = first_row + _along(self.orders.a, 0, lane)
-        return [first + (i * self.tile.m + row) for i in range(row_tiles) for row in self.own_rows]
+        tops = [first + i * self.tile.m for i in range(row_tiles)]
+        return [Row(top, row, self.tile.m) for top in tops for row in self.own_rows]
 
     def multiply(
         self,

@@ -36,6 +36,18 @@ def slab_params(packing: Packing, rows: int, k: int) -> dict[str, int]:
     }
 
 
+class Row(NamedTuple):
+    """The row `first + further`; both lie in the same aligned `group` of rows."""
+
+    first: Value
+    further: int = 0
+    group: int = 1
+
+    @property
+    def number(self) -> Value:
+        return self.first + self.further
+
+
 class RunPlace(NamedTuple):
     """A run's block, which may lie past the end of the row, and which of its runs it is."""
 
@@ -95,17 +107,23 @@ class WeightReader:
     def exponent(self, row: Value) -> Value:
         return self.exponent_in(self.exponent_word(row), row)
 
-    def load(self, field: Field, row: Value, place: RunPlace) -> list[Value]:
+    def load(self, field: Field, row: Row, place: RunPlace) -> list[Value]:
         """A run's piece of a field, as words; a 2-byte field is the low half of one."""
-        height = self.packing.layout.tile_rows
-        down = minimum(row // height, (self.rows - 1) // height)
+        height, placement = self.packing.layout.tile_rows, self.packing.placements[field.name]
+        # Rows of one tile share all their arithmetic, and differ by a constant.
+        further = row.further * placement.row_stride
+        first_row = row.first
+        if height % row.group or further % 4:
+            first_row, further = row.number, 0
+        down = minimum(first_row // height, (self.rows - 1) // height)
         tile = minimum(place.block, self.blocks - 1) * self._block_stride + down * self._tile_stride
-        at = self.packing.address(field, tile, row, place.part)
-        unit = self.packing.placements[field.name].alignment
+        at, unit = self.packing.address(field, tile, first_row, place.part), placement.alignment
         if unit >= 4:
             view = self.words.view(Type("u32", unit // 4))
-            return [word for i in range(field.size // unit) for word in view[at + i]]
-        first, shift = at // (4 // unit), at % (4 // unit) * (8 * unit)
+            return [
+                word for i in range(field.size // unit) for word in view[at + (further // unit + i)]
+            ]
+        first, shift = at // (4 // unit) + further // 4, at % (4 // unit) * (8 * unit)
         if field.size == unit:
             return [self.words[first] >> shift]
         words = [self.words[first + i] for i in range(-(-field.size // 4) + 1)]
@@ -177,7 +195,7 @@ class WeightStream:
     def __init__(
         self,
         reader: WeightReader,
-        rows: Sequence[Value],
+        rows: Sequence[Value | Row],
         lanes: int,
         lane: Index,
         spans: SpanRange,
@@ -185,25 +203,26 @@ class WeightStream:
         ahead: int = 0,
         rescale: bool = False,
     ) -> None:
-        self.reader, self.rows, self._spans = reader, rows, spans
+        self.reader, self._spans = reader, spans
+        self.rows = [row if isinstance(row, Row) else Row(row) for row in rows]
         self._lanes, self._lane = lanes, lane
         self.ahead = min(ahead, len(reader.format.octets))
         first = self.place(spans.first)
         self.carried = {
-            field: [[Var(word) for word in reader.load(field, row, first)] for row in rows]
+            field: [[Var(word) for word in reader.load(field, row, first)] for row in self.rows]
             for field in reader.format.fields
             if field.first_octet < self.ahead
         }
         # With nothing prefetched, a wait for the exponents before the loop would hold up the
         # first weights. Their words are then kept as loaded, and taken apart in every turn.
-        self._exponent_words = [reader.exponent_word(row) for row in rows] if rescale else []
+        self._exponent_words = [reader.exponent_word(row.number) for row in self.rows if rescale]
 
     def factors(self, span: Value) -> list[Value | None]:
         if not self._exponent_words:
             return [None] * len(self.rows)
         nothing = 0 if self.carried or not LATE else span & opaque(0)
         return [
-            factor_of(self.reader.exponent_in(word | nothing, row))
+            factor_of(self.reader.exponent_in(word | nothing, row.number))
             for word, row in zip(self._exponent_words, self.rows, strict=True)
         ]
 
