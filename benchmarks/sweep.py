@@ -47,8 +47,26 @@ def configs(kernel: str, m: int) -> Iterator[dict]:
         return grid(block_m=[min(tokens, 4)], block_n=[16, 32], rows=[2, 4], k_groups=[8, 14])
     if kernel == "packed":
         return grid(block_m=[64, 128], block_n=[64, 128], tokens=[4, 8], rows=[4, 8])
-    if kernel in ("one_pass", "few_rows"):
-        tokens = min(tokens, 8) if kernel == "one_pass" else min(max(tokens, 8), 32)
+    if kernel == "one_pass":
+        shapes = [(16, 8, 1), (16, 14, 1), (32, 14, 1), (32, 16, 2), (32, 24, 2), (32, 28, 2)]
+        fetches = [
+            (0, False, True),
+            (0, False, False),
+            (4, False, True),
+            (8, False, True),
+            (8, True, True),
+        ]
+        names = "block_n", "subgroups", "row_groups", "ahead", "x_ahead", "together"
+        return (
+            {
+                "block_m": min(tokens, 8),
+                "tile": narrow[0],
+                **dict(zip(names, shape + fetch, strict=True)),
+            }
+            for shape, fetch in product(shapes, fetches)
+        )
+    if kernel == "few_rows":
+        tokens = min(max(tokens, 8), 32)
         return grid(block_m=[tokens], block_n=[16, 32], tile=narrow, subgroups=[8, 12, 14, 19])
     shared = {"block_m": [min(max(tokens, 16), 128)], "tile": narrow, "subgroups": [4, 8]}
     if kernel == "direct":

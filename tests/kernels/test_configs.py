@@ -90,6 +90,16 @@ def test_one_pass_shares_columns_among_tokens(device, tokens, stored):
     run(device, configured("one_pass", device, block_m=tokens, subgroups=2), *stored)
 
 
+@pytest.mark.parametrize(
+    ("device", "shape", "x_ahead", "together", "format", "layout"),
+    with_formats(PROBED, [(32, 4, 2), (64, 6, 2), (32, 3, 1)], (False, True), (False, True)),
+)
+def test_one_pass_groups_and_prefetch(device, shape, x_ahead, together, format, layout):
+    fields = dict(zip(("block_n", "subgroups", "row_groups"), shape, strict=True))
+    fields |= {"block_m": 4, "ahead": 0, "x_ahead": x_ahead, "together": together}
+    run(device, configured("one_pass", device, **fields), format, layout)
+
+
 @pytest.mark.parametrize("kernel", ["staged", "direct", "few_rows"])
 @pytest.mark.parametrize("which", range(3))
 def test_every_tile_of_a_device(kernel, which):

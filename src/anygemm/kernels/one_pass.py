@@ -48,8 +48,8 @@ class OnePass(MatrixKernel):
     name = "one_pass"
     row_groups: int = 1  # sets of subgroups, each with its share of the rows
     ahead: int = 0  # octets of prefetch for the weights
-    x_ahead: int = 0
-    together: int = 1
+    x_ahead: bool = False  # the next span of x waits in registers
+    together: bool = True  # without prefetch, all loads are issued before any is used
 
     @property
     def k_groups(self) -> int:
@@ -97,7 +97,7 @@ class OnePass(MatrixKernel):
             first = minimum(spans.first, spans.stop - 1)
             held = [[Var(value) for value in octet] for octet in columns.read(x, x_row, first)]
         with stream.each_span() as span:
-            span.fetch_all(together=bool(self.together) and not self.ahead)
+            span.fetch_all(together=self.together and not self.ahead)
             if self.x_ahead:
                 octets = [[value.value for value in octet] for octet in held]
             else:

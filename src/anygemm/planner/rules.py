@@ -1,6 +1,6 @@
 """Which kernel, config and layout suit a device: with `dense_rules`, all that knows vendors.
 
-Thresholds come from `benchmarks/sweep.py` on an H200, unless they say otherwise.
+Thresholds come from `benchmarks/sweep.py` on an H100 or H200, unless they say otherwise.
 """
 
 from collections.abc import Callable, Iterator
@@ -130,21 +130,33 @@ def _row_tiles(problem: Problem, tile: MatrixTile, caps: Caps) -> int:
     return 2 if problem.w.n >= 2 * tile.m * processors(caps) * 3 // 4 else 1
 
 
-_ONE_PASS = {1: (1, 1, 14, 0, 0, 1), 2: (1, 1, 8, 8, 0, 1), 4: (1, 1, 8, 8, 0, 1)}
+class _OnePassShape(NamedTuple):
+    row_groups: int
+    row_tiles: int  # for each subgroup
+    most_turn_takers: int
+    ahead: int
+    x_ahead: bool = False
+    together: bool = True
+
+
+_ONE_PASS = {
+    1: _OnePassShape(1, 1, 14, 0),
+    2: _OnePassShape(1, 1, 14, 0),
+    4: _OnePassShape(1, 1, 8, 8),
+}
+"""By tokens. Four need so many registers that fewer subgroups, with prefetch, do better."""
 
 
 def _one_pass(problem: Problem, caps: Caps) -> Iterator[Choice]:
     assert caps.subgroup_size
     tokens = min(_power_of_two(problem.m), 4)
-    groups, tiles, most, *prefetch = _ONE_PASS[tokens]
+    shape = _ONE_PASS[tokens]
     for tile in tiles_for(caps, 8):
-        if _row_tiles(problem, tile, caps) == 1:
-            groups = tiles = 1
-        for turn_takers in _turn_takers(problem, tile, most):
-            rows, subgroups = groups * tiles * tile.m, groups * turn_takers
-            yield Choice(
-                OnePass(tokens, rows, tile, caps.subgroup_size, subgroups, groups, *prefetch)
-            )
+        tall = _row_tiles(problem, tile, caps) > 1
+        groups, tiles = (shape.row_groups, shape.row_tiles) if tall else (1, 1)
+        for turn_takers in _turn_takers(problem, tile, shape.most_turn_takers):
+            block = tokens, groups * tiles * tile.m, tile, caps.subgroup_size, groups * turn_takers
+            yield Choice(OnePass(*block, groups, shape.ahead, shape.x_ahead, shape.together))
 
 
 def _few_rows(problem: Problem, caps: Caps) -> Iterator[Choice]:

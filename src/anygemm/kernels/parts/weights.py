@@ -18,8 +18,6 @@ from anygemm.lang import Builder, Index, Type, Value, Var, loop, minimum, opaque
 from anygemm.lang.tables import lookup
 from anygemm.layouts import Packing
 
-LATE = True
-
 
 def span_count(format: Format, k: int, lanes: int) -> int:
     return -(-format.blocks(k) * len(format.run_starts) // lanes)
@@ -213,14 +211,14 @@ class WeightStream:
             for field in reader.format.fields
             if field.first_octet < self.ahead
         }
-        # With nothing prefetched, a wait for the exponents before the loop would hold up the
-        # first weights. Their words are then kept as loaded, and taken apart in every turn.
         self._exponent_words = [reader.exponent_word(row.number) for row in self.rows if rescale]
 
     def factors(self, span: Value) -> list[Value | None]:
         if not self._exponent_words:
             return [None] * len(self.rows)
-        nothing = 0 if self.carried or not LATE else span & opaque(0)
+        # With nothing prefetched, a wait for the exponents before the loop would hold up the
+        # first weights. Their words are then made to depend on the turn, and taken apart in it.
+        nothing = 0 if self.carried else span & opaque(0)
         return [
             factor_of(self.reader.exponent_in(word | nothing, row.number))
             for word, row in zip(self._exponent_words, self.rows, strict=True)
