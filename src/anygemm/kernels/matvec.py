@@ -15,6 +15,7 @@ from anygemm.kernels.parts.output import OutputWriter
 from anygemm.kernels.parts.weights import Span, SpanRange, WeightReader, WeightStream
 from anygemm.lang import Builder, Operand, Value, Var, barrier, f32, fma, loop, minimum, typed
 
+_GROUP = 32.0  # the most weights that share a scale
 _LOG_UNIT = -12  # codes count as fractions, so that a group's sum is no larger than its largest x
 
 
@@ -100,14 +101,13 @@ def _add_run(
                         key = total, quad.scale
                         dots[key] = _dot(numbers, four, dots.get(key))
                         if quad.scale.offset is not None:
-                            x_sums[key] = _dot([2.0**_LOG_UNIT] * 4, four, x_sums.get(key))
+                            x_sums[key] = _dot([1 / _GROUP] * 4, four, x_sums.get(key))
                     else:
                         total.value = _dot(numbers, four, total.value)
     for (total, scale), dot in dots.items():
-        part = dot * scale.step
+        total.value = fma(dot, scale.step * 2.0**-_LOG_UNIT, total.value)
         if scale.offset is not None:
-            part = fma(x_sums[total, scale], scale.offset, part)
-        total.value = fma(part, 2.0**-_LOG_UNIT, total.value)
+            total.value = fma(x_sums[total, scale], scale.offset * _GROUP, total.value)
 
 
 def _dot(numbers: Sequence[Operand], xs: Sequence[Value], total: Value | None) -> Value:

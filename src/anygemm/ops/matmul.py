@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from anygemm.core.errors import ArgumentError
 from anygemm.core.plan import Plan
-from anygemm.ops.arrays import float_array, real_array
+from anygemm.ops.arrays import float_array, real_array, upload
 from anygemm.ops.batching import broadcast_shape
 from anygemm.ops.dense import Call, Operands, describe, result
 from anygemm.ops.operands import Array, Described
@@ -62,6 +62,9 @@ def gemm(
     number = isinstance(c, int | float) and not isinstance(c, np.generic)
     if number:
         c = float_array(c, "c", warn=False)
+        beside = next((t for t in (a, b) if isinstance(t, Tensor) and t._engine.captures), None)
+        if beside is not None:  # a recording takes no arrays, and a number cannot change
+            c = upload(c, beside._device, beside._engine)
     elif c is not None and not beta and not isinstance(c, Tensor):
         unread = real_array(c, "c")  # only its shape and type count
         c = np.broadcast_to(unread.dtype.type(0), unread.shape)
@@ -88,7 +91,9 @@ def explain(
 
 def _scale(what: str, value: Any) -> float:
     # Python's integers compare exactly, however large; NumPy's floats would narrow the limit.
-    number = value.item() if isinstance(value, np.generic) else value
+    number = (
+        value.item() if isinstance(value, np.generic | np.ndarray) and not value.ndim else value
+    )
     if not isinstance(number, float | int) or not abs(number) <= _LARGEST_F32:
         raise ArgumentError(f"{what} must be a real number that float32 can hold, not {value!r}.")
     return float(number)

@@ -76,11 +76,13 @@ def processors(caps: Caps) -> int:
 
 
 def submission_work(caps: Caps) -> int:
-    """Multiply-adds after which work is submitted: about 5 ms on an H200, and far from a watchdog.
+    """Multiply-adds after which work is submitted: about 5 ms of an H200's matrix cores.
 
-    Submitting costs the host as much as several eager calls, so it is not done sooner.
+    Later would risk a slow GPU's watchdog; sooner costs the host as much as several eager calls.
     """
-    return processors(caps) << 33
+    if caps.multiprocessors:
+        return caps.multiprocessors << 33
+    return 1 << (37 if caps.kind == "discrete" else 35)  # 0.7 s at 100 GFLOP/s
 
 
 def _power_of_two(at_least: int) -> int:

@@ -4,6 +4,7 @@ import threading
 
 from anygemm.backends.base import Adapter
 from anygemm.planner.rules import without_faults
+from anygemm.runtime import forks
 from anygemm.runtime.engine import Engine
 from anygemm.runtime.recording import Recording
 from anygemm.runtime.settings import without
@@ -50,7 +51,9 @@ class Device:
                 self._opened = None
 
     def _engine(self) -> Engine:
+        forks.refuse_child(self._caps)
         with self._opening:
             if self._opened is None or self._opened.closed:
+                forks.note_opened(self._caps)
                 self._opened = Engine(self._adapter.open(), self._caps)
             return self._opened

@@ -16,6 +16,7 @@ from anygemm.core.problem import Problem
 from anygemm.kernels.probe import Probe
 from anygemm.lang.builder import ZERO_PARAM
 from anygemm.planner.rules import submission_work
+from anygemm.runtime import forks
 from anygemm.runtime.pool import Allocation, Pool
 
 _CACHE_ENTRIES = 2048
@@ -75,6 +76,7 @@ class Engine:
         self.caps = replace(caps, tiles=tuple(self._probed(tile) for tile in caps.tiles))
 
     def __enter__(self) -> None:
+        forks.refuse_child(self.caps)
         self._lock.acquire()
         if self.closed:
             self._lock.release()

@@ -51,6 +51,33 @@ class Tensor:
             raise ArgumentError(f"`.mT` needs two axes or more, and the shape is {self.shape}.")
         return self._viewed(self._view.transposed())
 
+    @property
+    def T(self) -> Tensor:
+        """A view with all axes reversed."""
+        shape, strides, offset = self._view
+        return self._viewed(View(shape[::-1], strides[::-1], offset))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("A Tensor with no axes has no length.")
+        return self.shape[0]
+
+    # Python's defaults for these would answer for the object, and not for its values.
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
+
+    def __float__(self) -> float:
+        return float(self.numpy())
+
+    def __eq__(self, other: object) -> Any:
+        return self.numpy() == _on_host(other)
+
+    def __ne__(self, other: object) -> Any:
+        return self.numpy() != _on_host(other)
+
+    def __imatmul__(self, other: ArrayLike | Tensor) -> Tensor:
+        raise ArgumentError("`t @= u` would overwrite t while it is read. Write `t = t @ u`.")
+
     def __matmul__(self, other: ArrayLike | Tensor) -> Tensor:
         product: Tensor = Tensor._matmul(self, other)
         return product

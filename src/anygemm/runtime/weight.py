@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from itertools import accumulate
 from math import prod
+from typing import NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
+from anygemm.core.errors import ArgumentError
 from anygemm.core.problem import Stored
 from anygemm.formats import FORMATS
 from anygemm.kernels.repack import source_table
@@ -19,6 +21,8 @@ from anygemm.runtime.pool import Allocation
 
 class Weight:
     """An N × K matrix, or a stack of them, made by `weight` or by a GGUF file."""
+
+    __array_ufunc__ = None  # `array @ weight` then comes to `__rmatmul__`
 
     def __init__(
         self, device: Device, engine: Engine, stored: Stored, raw: NDArray[np.uint8]
@@ -57,6 +61,9 @@ class Weight:
 
     def __repr__(self) -> str:
         return f"<Weight {self.format} {list(self.shape)}, {self.layout}, on {self._device.id}>"
+
+    def __rmatmul__(self, x: object) -> NoReturn:
+        raise ArgumentError("A Weight takes no `@`. `anygemm.linear(x, w)` gives x @ w.T.")
 
     def raw(self) -> NDArray[np.uint8]:
         """The bytes it was made from, as [n, row bytes]."""

@@ -1,0 +1,67 @@
+"""What Python and NumPy users do without thinking gives NumPy's answer or a clear error."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import anygemm as ag
+from tests.oracle import Sample, gaussian
+
+
+def test_tensors_answer_for_their_values():
+    values = np.arange(6, dtype=np.float32).reshape(1, 2, 3)
+    t = ag.asarray(values, "sim")
+    assert (len(t), bool(t[0, 0, 0]), bool(t[0, 0, 1]), float(t[0, 1, 2])) == (1, False, True, 5.0)
+    assert np.array_equal(t.T.numpy(), values.T)
+    assert np.array_equal(t == ag.asarray(values % 2, "sim"), values < 2)
+    assert np.array_equal(t != values % 2, values >= 2)
+
+
+def test_operators_that_cannot_work_name_what_does():
+    t = ag.asarray(np.eye(32, dtype=np.float32), "sim")
+    with pytest.raises(ag.Error, match="t = t @ u"):
+        t @= t
+    with pytest.raises(ag.Error, match="linear"):
+        t.numpy() @ Sample.random("Q4_0", 32, 32).on("sim")
+
+
+def test_a_number_as_c_can_be_recorded():
+    t = ag.asarray(np.ones((2, 2), np.float16), "sim")
+    with t.device.record() as step:
+        y = ag.gemm(t, t, 3.0, alpha=np.array(2.0))
+    step.run()
+    assert y.dtype == np.float16
+    assert (y.numpy() == 7).all()
+
+
+@pytest.mark.parametrize("format", ["Q8_0", "Q4_1"])
+def test_matvec_on_tiny_activations_on_vulkan(format):
+    """A real driver flushes subnormal intermediates, which the simulator keeps."""
+    w, x = Sample.random(format, 8, 64).on("vulkan"), gaussian(1, 64) * np.float32(1e-33)
+    expected = x.astype(np.float64) @ w.dequantize().T
+    error = np.linalg.norm(ag.linear(x, w, kernel="matvec") - expected)
+    assert error < 1e-3 * np.linalg.norm(expected)
+
+
+FORK = """
+import os, sys, numpy as np, anygemm as ag
+t = ag.asarray(np.ones((2, 2), np.float32), sys.argv[1])
+if os.fork() == 0:
+    for attempt in (t.numpy, lambda: ag.asarray([True], sys.argv[1])):
+        try:
+            attempt()
+        except ag.Error as error:
+            print("spawn" in str(error), flush=True)
+    os._exit(0)
+os.wait()
+print(t.numpy().sum())
+"""
+
+
+@pytest.mark.parametrize("device", ["vulkan", "webgpu"])
+def test_a_forked_child_is_told_to_spawn(device):
+    command = [sys.executable, "-W", "ignore", "-c", FORK, device]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
+    assert done.stdout.split() == ["True", "True", "4.0"]
