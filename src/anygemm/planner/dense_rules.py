@@ -1,6 +1,6 @@
 """Which kernel and config suit a dense product.
 
-These thresholds count workgroups against multiprocessors; `benchmarks/dense.py` checks them.
+These thresholds count workgroups against multiprocessors; `benchmarks.dense` checks them.
 """
 
 import re
