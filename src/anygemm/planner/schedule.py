@@ -34,12 +34,7 @@ class Schedule:
 
         in_fours = x.column_stride == 1 and x.offset % 4 == 0 and x.row_stride % 4 == 0
         self._input = Input(x.dtype, aligned=in_fours and w.k % format.block == 0)
-        self._output = Output(
-            problem.y.dtype,
-            problem.bias.dtype if problem.bias else None,
-            problem.activation,
-            stores_halves=problem.y.dtype == "f16" and caps.f16,
-        )
+        self._output = Output.of(problem, caps)
 
         self._widest = max(w.slabs, default=0)
         self._chunk = self._chunk_tokens()

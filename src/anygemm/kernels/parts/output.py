@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from anygemm.core.problem import FloatType
+from anygemm.core.caps import Caps
+from anygemm.core.problem import Dense, FloatType, Problem
 from anygemm.kernels.parts.activations import read_element
 from anygemm.kernels.parts.batch import BatchPlace
 from anygemm.lang import (
@@ -61,6 +62,18 @@ class Output:
     """There is a batch, the bias is a matrix, and alpha and beta apply."""
     in_fours: bool = False
     """Four results from a multiple of four are one aligned store, wholly inside or outside."""
+
+    @staticmethod
+    def of(problem: Problem, caps: Caps, in_fours: bool = False) -> "Output":
+        """For the pass that writes a problem's result."""
+        return Output(
+            problem.y.dtype,
+            problem.bias.dtype if problem.bias else None,
+            problem.activation,
+            stores_halves=problem.y.dtype == "f16" and caps.f16,
+            dense=isinstance(problem.w, Dense),
+            in_fours=in_fours,
+        )
 
 
 class OutputWriter:
