@@ -10,7 +10,7 @@ import argparse
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -19,10 +19,11 @@ from statistics import geometric_mean
 import numpy as np
 
 import anygemm as ag
-from anygemm.bench.timing import median_seconds
+from anygemm.bench.timing import Timer, median_seconds
 from anygemm.bench.workload import Matrix, Workload
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.suites import ALL_TOKENS, LAYER, SUITES, Case, suite
+from benchmarks.turns import Turns, shared_out
 
 NAMES = "anygemm", "llama.cpp", "llama.cpp, f32 sums"
 ENCODED_ROWS = 251  # encoders take minutes on a whole matrix, so a prime number of rows repeats
@@ -50,16 +51,16 @@ class Comparison:
                 first = first or theirs[0]
                 stack.enter_context(theirs[-1]).run()
             self._cells.append((work, work.record(precision=precision), theirs))
+        self._lead_ins = lead_ins(peer, stack)
 
-    def time(self, warm_up: float = 0.5) -> None:
-        self._seconds = [
-            median_seconds(
-                [partial(_ours, work, recording), *(product.run for product in theirs)],
-                0.0 if i else warm_up,
-                ROUNDS,
-            )
-            for i, (work, recording, theirs) in enumerate(self._cells)
-        ]
+    def time(self, warm_up: float) -> None:
+        self._seconds = []
+        for work, recording, theirs in self._cells:
+            timers = [
+                partial(after, self._lead_ins[0], partial(wall_seconds, work, recording)),
+                *(partial(after, self._lead_ins[1], product.run) for product in theirs),
+            ]
+            self._seconds.append(median_seconds(timers, 0.0 if self._seconds else warm_up, ROUNDS))
 
     def rows(self) -> Iterator[dict]:
         for (work, _, theirs), seconds in zip(self._cells, self._seconds, strict=True):
@@ -77,7 +78,26 @@ class Comparison:
             }
 
 
-def _ours(work: Workload, recording) -> float:
+def lead_ins(peer: LlamaCpp, stack: ExitStack) -> tuple[Callable, Callable]:
+    """A tiny product on each side, to run untimed before each of its timed runs.
+
+    Each side is a context of its own on the GPU, and changing contexts takes time.
+    """
+    x = np.ones((1, 256), np.float32)
+    raw, shape = x.view(np.uint8), x.shape
+    theirs = peer.product(raw, "F32", shape, [x, x], f32_sums=False, copies=1, count=1)
+    stack.enter_context(theirs).run()
+    ours = partial(ag.linear, x, ag.weight(raw, "F32", shape))
+    ours()
+    return ours, theirs.run
+
+
+def after(lead_in: Callable, timer: Timer) -> float:
+    lead_in()
+    return timer()
+
+
+def wall_seconds(work: Workload, recording) -> float:
     start = time.perf_counter()
     recording.run()
     work.matrix.device.synchronize()
@@ -96,6 +116,17 @@ def open_peer(libraries: str, matrix_cores: bool) -> LlamaCpp:
     if "NVIDIA" in device.name and peer.matrix_cores != wanted:
         raise SystemExit(f"{peer.description} is no fair peer: its matrix cores must be {wanted}.")
     return peer
+
+
+def compare(args: argparse.Namespace, cases: Sequence[Case], turns: Turns) -> list[dict]:
+    peer = open_peer(args.libraries, not args.no_matrix_cores)
+    with ExitStack() as stack:
+        comparisons = [Comparison(peer, case, args.precision, stack) for case in cases]
+        ag.device().synchronize()
+        with turns.alone():
+            for number, comparison in enumerate(comparisons):
+                comparison.time(0.0 if number else 0.5)
+        return [{**row, "peer": peer.description} for it in comparisons for row in it.rows()]
 
 
 def line(row: dict) -> str:
@@ -117,26 +148,25 @@ def main() -> None:
     add("--k", type=int, default=LAYER[1])
     add("--precision", help="anygemm's; by default f16")
     add("--no-matrix-cores", action="store_true", help="on both sides")
+    add("--at-once", type=int, default=3, help="weights that are set up side by side")
     add("--json", type=Path, help="also write the results here")
     args = parser.parse_args()
 
     tokens = tuple(map(int, args.m.split(",")))
     given = [Case(format, args.n, args.k, tokens) for format in args.formats.split(",")]
-    peer, rows = open_peer(args.libraries, not args.no_matrix_cores), []
-    print(f"{peer.description}\n")
+    cases = suite(args.suite, args.seed) if args.suite else given
+    rows = []
+    for first in range(0, len(cases), args.at_once):
+        batch = cases[first : first + args.at_once]
+        rows += shared_out(partial(compare, args), batch, os.cpu_count() or 1)
+    (peer,) = {row.pop("peer") for row in rows}
+    print(f"{peer}\n")
     print("| Format | M×N×K | Kernel | µs | llama.cpp | with f32 sums | Ratio | Errors |")
-    print("|---" * 8 + "|")
-    for case in suite(args.suite, args.seed) if args.suite else given:
-        with ExitStack() as stack:
-            comparison = Comparison(peer, case, args.precision, stack)
-            comparison.time()
-            for row in comparison.rows():
-                rows.append(row)
-                print(line(row), flush=True)
+    print("|---" * 8 + "|", *map(line, rows), sep="\n")
     ratios = [row["ratio"] for row in rows]
     print(f"\nGeometric mean {geometric_mean(ratios):.2f}, worst {min(ratios):.2f}")
     if args.json:
-        report = {"version": 1, "peer": peer.description, "n": args.n, "k": args.k, "rows": rows}
+        report = {"version": 1, "peer": peer, "n": args.n, "k": args.k, "rows": rows}
         args.json.write_text(json.dumps(report, indent=1))
 
 

@@ -6,11 +6,10 @@ Worker processes compile side by side, then take turns on the device.
 """
 
 import argparse
-import multiprocessing
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import pairwise, product
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +22,7 @@ from anygemm.kernels import KERNELS
 from anygemm.kernels.base import MatrixKernel
 from anygemm.planner.choose import plan_choice
 from anygemm.planner.rules import Choice
+from benchmarks.turns import Turns, shared_out
 
 
 class Trial(NamedTuple):
@@ -113,40 +113,30 @@ def _time(trial: Trial, work: Workload, plan, warm_up: float) -> dict:
     }
 
 
-def _work(trials: Sequence[Trial], compiled, turn) -> list[dict]:
+def _work(trials: Sequence[Trial], turns: Turns) -> list[dict]:
     matrices, workloads, ready = {}, {}, []
-    try:
-        for trial in trials:
-            key = trial.format, trial.n, trial.k, trial.layout
-            if key not in matrices:
-                matrices[key] = random_matrix(*key[:3], ag.device(), trial.layout)
-            if (key, trial.m) not in workloads:
-                workloads[key, trial.m] = Workload(matrices[key], trial.m)
-                workloads[key, trial.m].expected  # noqa: B018, computed while the device is idle
-            work = workloads[key, trial.m]
-            try:
-                plan = _plan(trial, work)
-                for dispatch in plan.dispatches:
-                    work.output._engine.compile(dispatch.shader)
-                ready.append((trial, work, plan))
-            except (ValueError, ag.Error) as error:
-                print(f"left out {trial}: {error}")
-        ag.device().synchronize()
-    finally:
-        compiled.wait()
-    with turn:
+    for trial in trials:
+        key = trial.format, trial.n, trial.k, trial.layout
+        if key not in matrices:
+            matrices[key] = random_matrix(*key[:3], ag.device(), trial.layout)
+        if (key, trial.m) not in workloads:
+            workloads[key, trial.m] = Workload(matrices[key], trial.m)
+            workloads[key, trial.m].expected  # noqa: B018, computed while the device is idle
+        work = workloads[key, trial.m]
+        try:
+            plan = _plan(trial, work)
+            for dispatch in plan.dispatches:
+                work.output._engine.compile(dispatch.shader)
+            ready.append((trial, work, plan))
+        except (ValueError, ag.Error) as error:
+            print(f"left out {trial}: {error}")
+    ag.device().synchronize()
+    with turns.alone():
         return [_time(*entry, warm_up=0.0 if i else 0.4) for i, entry in enumerate(ready)]
 
 
-def sweep(trials: Sequence[Trial], initializer=None) -> list[dict]:
-    workers = min(os.cpu_count() or 1, len(trials))
-    bounds = [len(trials) * i // workers for i in range(workers + 1)]
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, context.Pool(workers, initializer) as pool:
-        work = partial(_work, compiled=manager.Barrier(workers), turn=manager.Lock())
-        shares = pool.map(work, [trials[a:b] for a, b in pairwise(bounds)], chunksize=1)
-    return [result for share in shares for result in share]
+def sweep(trials: Sequence[Trial]) -> list[dict]:
+    return shared_out(_work, trials, os.cpu_count() or 1)
 
 
 def line(result: dict) -> str:

@@ -1,0 +1,40 @@
+"""Worker processes that compile and upload side by side, and then take turns on the device."""
+
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import pairwise
+
+
+class Turns:
+    def __init__(self, manager, workers: int) -> None:
+        self._meeting, self._lock = manager.Barrier(workers), manager.Lock()
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Every worker enters once. While one is inside, the others only wait."""
+        self._meeting.wait()
+        with self._lock:
+            yield
+        self._meeting.wait()
+
+    def _run(self, work: Callable, share: Sequence) -> list:
+        try:
+            return work(share, self)
+        except BaseException:
+            self._meeting.abort()  # or the others would wait for ever
+            raise
+
+
+def shared_out(work: Callable[[Sequence, Turns], list], items: Sequence, workers: int) -> list:
+    """Each worker calls `work` with a stretch of the items. Their lists are joined, in order."""
+    workers = min(workers, len(items))
+    bounds = [len(items) * i // workers for i in range(workers + 1)]
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, context.Pool(workers) as pool:
+        run = partial(Turns(manager, workers)._run, work)
+        shares = pool.map(run, [items[a:b] for a, b in pairwise(bounds)], chunksize=1)
+    return [result for share in shares for result in share]
