@@ -1,6 +1,7 @@
 """From a dense kernel and its split of K to dispatches that keep within the device's limits."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 from math import prod
 
@@ -179,7 +180,9 @@ class DenseSchedule:
 
     def dispatches(self) -> Iterator[Dispatch]:
         problem, caps = self._problem, self._caps
-        output = Output.of(problem, caps, in_fours=self._in_chunks("y", 1, 4))
+        in_fours = self._in_chunks("y", 1, 4)
+        output = Output.of(problem, caps, in_fours)
+        output = replace(output, in_shifted_fours=not in_fours and problem.y.column_stride == 1)
         factors = np.array([problem.alpha, problem.beta], np.float32).view(np.uint32).tolist()
         for ranges in product(*map(self._cuts, _AXES[:4])):
             box = dict(zip(_AXES, ranges, strict=False))
@@ -197,7 +200,9 @@ class DenseSchedule:
             packed = {**params, **{f"y_{role}_stride": stride for role, stride in strides.items()}}
             packed["alpha"] = ONE_BITS
             in_fours = not (self._sizes["n"] % 4 or self._piece["n"] % 4)
-            partials = Output(dense=True, batched=output.batched, in_fours=in_fours)
+            partials = Output(
+                dense=True, batched=output.batched, in_fours=in_fours, in_shifted_fours=not in_fours
+            )
             for i, k in enumerate(self._cuts("k")):
                 own = {**packed, "y_offset": i * self._box_splits * each}
                 yield self._product({**box, "k": k}, partials, {"y": partial}, own)

@@ -4,6 +4,7 @@ A timeline semaphore counts the submissions that are complete.
 """
 
 import ctypes
+import time
 from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 COMMANDS_PER_SUBMISSION = 96  # enough to spread the cost of submitting, few enough to start soon
 MAX_IN_FLIGHT = 32  # submissions
 _WAIT_SLICE_NS = 50_000_000  # Python handles Ctrl-C only between calls
+_POLLING_SECONDS = 0.02  # waking from the driver's wait costs 0.1 to 0.6 ms on an H200
 
 
 class _Submission(NamedTuple):
@@ -43,6 +45,8 @@ class Queue:
         self._calls.vkGetDeviceQueue(device.handle, device.physical.queue_family, 0, self._handle)
         self._pool = CommandPool(device, vk.COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT)
         self._hazards, self._bundler = Hazards(), Bundler(device)
+        # Any other device shares its power, or its very cores, with the host.
+        self._polling_seconds = _POLLING_SECONDS if device.physical.caps.kind == "discrete" else 0
 
         self._open: CommandBuffer | None = None
         self._ended: list[CommandBuffer] = []
@@ -128,6 +132,9 @@ class Queue:
         """Return once a submission is complete, making it first if need be."""
         if number > self._submitted:
             self._submit()
+        deadline = time.perf_counter() + self._polling_seconds
+        while self.completed < number and time.perf_counter() < deadline:
+            self.poll()
         while self.completed < number:
             self._value.value = number
             result = self._calls.vkWaitSemaphores(

@@ -16,6 +16,7 @@ from anygemm.lang import (
     f32,
     f32x4,
     fma,
+    minimum,
     select,
     typed,
     u32,
@@ -63,6 +64,8 @@ class Output:
     batched: bool = False
     in_fours: bool = False
     """Four results from a multiple of four are one aligned store, wholly inside or outside."""
+    in_shifted_fours: bool = False
+    """A token's results are contiguous, but each token's fours start at another row."""
     residual: FloatType | None = None
     residual_first: bool = False
 
@@ -86,7 +89,8 @@ class OutputWriter:
     """The buffers `y`, `bias` and `residual`. Each split of K has a `y` of its own."""
 
     def __init__(self, b: Builder, spec: Output) -> None:
-        self._b, self._spec, self.in_fours = b, spec, spec.in_fours
+        self._b, self._spec = b, spec
+        self.in_fours, self.in_shifted_fours = spec.in_fours, spec.in_shifted_fours
         element = f32 if spec.dtype == "f32" else f16 if spec.stores_halves else u32
         self._y = b.buffer("y", element, writable=True)
         self._bias = b.buffer("bias", u32) if spec.bias else None
@@ -107,7 +111,17 @@ class OutputWriter:
         if not self.in_fours:
             for i, total in enumerate(totals):
                 self.write(token, row + i, total)
-            return
+        else:
+            self.write_aligned(token, row, totals)
+
+    def fours_among(self, token: Value, row: Value, count: int) -> tuple[Value, Value]:
+        """Where whole, aligned fours start and stop among `count` rows, counted from `row`."""
+        first = 0 - (self._start + token * self._strides[0] + row) & 3
+        present = minimum(self._rows - minimum(row, self._rows), count)
+        return first, first + (present - minimum(first, present)) // 4 * 4
+
+    def write_aligned(self, token: Value, row: Value, totals: Sequence[Value]) -> None:
+        """Four rows in one store, which must be aligned."""
         with when((token < self._tokens) & (row < self._rows)):
             results = [self._finished(token, row + i, total) for i, total in enumerate(totals)]
             at = self._start + token * self._strides[0] + row >> 2

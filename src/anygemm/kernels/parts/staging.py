@@ -26,17 +26,25 @@ class Stager:
         self._x, self.size = x, 2 * x.order.octet_stride
         self._even = self.size % threads == 0
         self._items = [thread + first for first in range(0, self.size, threads)]
-        self._last = x.span_start(spans.stop) - self.size
-        self._held = [Var(octet) for octet in self._load(spans.first, first_step)]
+        self._steps, self._stop = len(x.order.format.octets) // 2, spans.stop
+        self._held = [Var(octet) for octet in self._load(self._start(spans.first, first_step))]
 
-    def _load(self, span: Value, step: int) -> list[Value]:
-        start = minimum(self._x.span_start(span) + step * self.size, self._last)
+    def _start(self, span: Value, step: int) -> Value:
+        """Only a step of a later span is clamped: each clamp takes registers that `direct` lacks."""
+        start = self._x.span_start(span) + step * self.size
+        if step < self._steps:
+            return start
+        return minimum(start, self._x.span_start(self._stop) - self.size)
+
+    def _load(self, start: Value) -> list[Value]:
         items = self._items if self._even else [minimum(i, self.size - 1) for i in self._items]
         return [self._x.octets[start + item] for item in items]
 
     def fetch(self, span: Span, step: int) -> None:
-        """Start loading a step, counted from this span's first; past the end, the last again."""
-        for held, octet in zip(self._held, self._load(span.index, step), strict=True):
+        """Start loading a step, counted from this span's first; past the end, an earlier one."""
+        opens_next = step == self._steps
+        start = self._x.span_start(span.following) if opens_next else self._start(span.index, step)
+        for held, octet in zip(self._held, self._load(start), strict=True):
             held.value = octet
 
     def store(

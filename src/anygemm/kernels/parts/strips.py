@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from anygemm.kernels.parts.output import OutputWriter
-from anygemm.lang import Builder, Matrix, Memory, Value, barrier, f32x4, loop, select
+from anygemm.lang import Builder, Matrix, Memory, Value, barrier, f32x4, loop, minimum, select, when
 
 Finisher = Callable[[Value, Value], Callable[[int, Value], Value]]
 """Given a token and a first row, it issues any loads, and returns what finishes the sum i later."""
@@ -12,6 +12,14 @@ Finisher = Callable[[Value, Value], Callable[[int, Value], Value]]
 
 def _unchanged(token: Value, row: Value) -> Callable[[int, Value], Value]:
     return lambda _, total: total
+
+
+def _moved(values: Sequence[Value], by: Value, count: int) -> Sequence[Value]:
+    """`count` of the values, from number `by % 4` on."""
+    for step in (2, 1):
+        moves = (by & step).ne(0)
+        values = [select(moves, values[i + step], values[i]) for i in range(count + step - 1)]
+    return values
 
 
 @dataclass(frozen=True)
@@ -60,7 +68,7 @@ class StripWriter:
             )
         barrier()
         if not self._y.in_fours:
-            self._write_singly(token, row)
+            (self._write_shifted if self._y.in_shifted_fours else self._write_singly)(token, row)
             return
         # All are read before the first branch, so that their latencies overlap.
         fours = [self._four(*place) for place in places]
@@ -71,6 +79,28 @@ class StripWriter:
     def _four(self, token: Value, quad: Value) -> Sequence[Value]:
         return list(self._shared[self._start + token * self._stride + quad].bitcast(f32x4))
 
+    def _one(self, token: Value, row: Value) -> Value:
+        (total,) = _moved(self._four(token, row // 4), row, 1)
+        return total
+
+    def _write_shifted(self, token: Value, row: Value) -> None:
+        """A token's aligned fours, and then singly the three at most on each side of them."""
+        assert self._finish is _unchanged
+        strip, y, quads = self._strip, self._y, self._strip.rows // 4
+        for at in range(0, strip.tokens * quads, strip.lanes):
+            down, quad = divmod(self._lane + at, quads)
+            first, stop = y.fours_among(token + down, row, strip.rows)
+            eight = [*self._four(down, quad), *self._four(down, minimum(quad + 1, quads - 1))]
+            totals = _moved(eight, first, 4)
+            with when(first + quad * 4 < stop):
+                y.write_aligned(token + down, row + first + quad * 4, totals)
+        with loop(self._lane, strip.tokens * 6, strip.lanes) as turn:
+            down, edge = divmod(turn, 6)
+            first, stop = y.fours_among(token + down, row, strip.rows)
+            across = select(edge < first, edge, stop + edge - first)
+            with when(across < strip.rows):
+                y.write(token + down, row + across, self._one(down, across))
+
     def _write_singly(self, token: Value, row: Value) -> None:
         """Neighbouring lanes take neighbouring sums, so that their stores still merge."""
         strip = self._strip
@@ -78,11 +108,7 @@ class StripWriter:
             totals = []
             for at in range(0, 4 * strip.lanes, strip.lanes):
                 down, across = divmod(first + self._lane + at, strip.rows)
-                four, odd = self._four(down, across // 4), (across & 1).ne(0)
-                low, high = select(odd, four[1], four[0]), select(odd, four[3], four[2])
                 place = token + down, row + across
-                totals.append(
-                    (*place, self._finish(*place)(0, select((across & 2).ne(0), high, low)))
-                )
+                totals.append((*place, self._finish(*place)(0, self._one(down, across))))
             for total in totals:
                 self._y.write(*total)
