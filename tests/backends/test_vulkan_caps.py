@@ -180,9 +180,12 @@ def test_float_controls_are_those_offered(report, fields, nearest, non_finite):
     assert physical.float_controls == FloatControls(nearest, non_finite, ordered_products=True)
 
 
-def test_nvidia_keeps_the_programs_that_were_measured(report):
-    (physical,) = report(**ALL_FLOAT_CONTROLS | {"vendorID": 0x10DE}).open.args
-    assert physical.float_controls == FloatControls()
+@pytest.mark.parametrize(
+    ("vendor", "offered", "used"), [(0x10DE, 1, True), (0x10DE, 0, False), (0x1002, 1, False)]
+)
+def test_addresses_are_used_where_offered_and_measured(report, vendor, offered, used):
+    (physical,) = report(vendorID=vendor, bufferDeviceAddress=offered).open.args
+    assert physical.has_addresses is used
 
 
 def test_the_queue_is_the_first_that_computes_and_has_a_clock(report):

@@ -266,9 +266,7 @@ class TestPrograms:
     )
     def test_products_are_taken_as_written(self, bench, x, factors, product):
         controls = bench.backend._device.physical.float_controls
-        if bench.backend.caps.vendor == "nvidia" or not (
-            np.isfinite(x) or 32 in controls.non_finite
-        ):
+        if not (np.isfinite(x) or 32 in controls.non_finite):
             pytest.skip("the driver is not asked to")
         Runner(bench.backend).map(
             lambda value: {"product": math.prod(factors, start=value)},

@@ -12,6 +12,13 @@ MIB = 1 << 20
 SUCCESS, ERROR_UNKNOWN = 0, -13
 
 
+def addressed_adapter():
+    """The first device, passing buffers by address as NVIDIA's do."""
+    adapter = adapters()[0]
+    adapter.open.args[0].has_addresses = True
+    return adapter
+
+
 def affine_program():
     with Builder("affine", WORDS) as b:
         source, target = b.buffer("source", u32), b.buffer("target", u32, writable=True)
@@ -24,6 +31,7 @@ class Bench:
 
     def __init__(self):
         self.backend = adapters()[0].open()
+        self.backend._queue._polling_seconds = 0  # so that waits reach the driver on a GPU too
         self.calls = self.backend._device.calls
         self.affine = self.backend.compile(affine_program())
 

@@ -8,10 +8,12 @@ import pytest
 
 from anygemm.backends import simulator, vulkan, webgpu
 from anygemm.backends.base import Backend
+from tests.backends.vulkan_bench import addressed_adapter
 from tests.lang.cases import CASES, Case, Runner
 
 ADAPTERS = {it.id: it for it in [*simulator.adapters(), *vulkan.adapters(), *webgpu.adapters()]}
 ADAPTERS |= {f"{it.id}-baseline": it for it in webgpu.adapters(baseline=True)}
+ADAPTERS["vulkan-addressed"] = addressed_adapter()
 
 
 @pytest.fixture(scope="module")

@@ -35,6 +35,7 @@ def count_transfers(monkeypatch, device):
 )
 def test_only_inputs_go_up_and_only_outputs_come_down(monkeypatch, data, feeds, precision):
     session = InferenceSession(data, "vulkan", precision)
+    InferenceSession(data, "vulkan", precision).run(None, feeds)  # checks any new kernels
     seen = count_transfers(monkeypatch, "vulkan")
     (y,) = session.run(None, feeds)
     assert [it for it in seen if it[0] == "read"] == [("read", y.nbytes)]

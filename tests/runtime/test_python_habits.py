@@ -46,17 +46,21 @@ def test_matvec_on_tiny_activations_on_vulkan(format):
 
 
 FORK = """
-import os, sys, numpy as np, anygemm as ag
+import atexit, ctypes, os, sys, numpy as np, anygemm as ag
 t = ag.asarray(np.ones((2, 2), np.float32), sys.argv[1])
+libc = ctypes.CDLL(None)
+if hasattr(libc, "on_exit"):  # a handler that only the parent may run, as a driver's is
+    libc.__cxa_atexit(libc.putchar, ord("!"), None)
 if os.fork() == 0:
+    atexit.register(print, "ended")
     for attempt in (t.numpy, lambda: ag.asarray([True], sys.argv[1])):
         try:
             attempt()
         except ag.Error as error:
             print("spawn" in str(error), flush=True)
     t.device.close()
-    sys.exit()  # with every finaliser
-print(os.wait()[1], (t @ t).numpy().sum())
+    sys.exit(3)  # with every finaliser
+print(os.waitstatus_to_exitcode(os.wait()[1]), (t @ t).numpy().sum())
 """
 
 
@@ -66,4 +70,4 @@ def test_a_forked_child_is_told_to_spawn(device, monkeypatch):
     monkeypatch.delenv("VK_INSTANCE_LAYERS", raising=False)
     command = [sys.executable, "-W", "ignore", "-c", FORK, device]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
-    assert done.stdout.split() == ["True", "True", "0", "8.0"]
+    assert done.stdout.removesuffix("!").split() == ["True", "True", "ended", "3", "8.0"]

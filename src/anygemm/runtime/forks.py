@@ -1,5 +1,6 @@
 """A forked child has none of a driver's threads, and would wait for them for ever."""
 
+import ctypes
 import os
 
 from anygemm.core.caps import Caps
@@ -8,8 +9,26 @@ from anygemm.core.errors import DeviceError
 _opened: set[str] = set()  # interfaces
 _inherited: set[str] = set()
 
+
+def _enter_child() -> None:
+    _inherited.update(_opened)
+    if _inherited:
+        _skip_c_exit_handlers()
+
+
+def _skip_c_exit_handlers() -> None:
+    """NVIDIA's would tear down the parent's device, which then gives wrong results.
+
+    The last handler to be registered runs first. Python has finished by then, with its own.
+    """
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):  # glibc's, which passes the status on
+        libc.on_exit(libc._exit, None)
+        libc.__cxa_atexit(libc.fflush, None, None)
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _inherited.update(_opened))
+    os.register_at_fork(after_in_child=_enter_child)
 
 
 def note_opened(caps: Caps) -> None:

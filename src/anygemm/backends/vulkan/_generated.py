@@ -31,6 +31,7 @@ ACCESS_SHADER_READ_BIT = 32
 ACCESS_SHADER_WRITE_BIT = 64
 ACCESS_TRANSFER_READ_BIT = 2048
 ACCESS_TRANSFER_WRITE_BIT = 4096
+BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT = 131072
 BUFFER_USAGE_STORAGE_BUFFER_BIT = 32
 BUFFER_USAGE_TRANSFER_DST_BIT = 2
 BUFFER_USAGE_TRANSFER_SRC_BIT = 1
@@ -52,6 +53,7 @@ ERROR_OUT_OF_DEVICE_MEMORY = -2
 ERROR_OUT_OF_HOST_MEMORY = -1
 FALSE = 0
 INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR = 1
+MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT = 2
 MEMORY_PROPERTY_DEVICE_LOCAL_BIT = 1
 MEMORY_PROPERTY_HOST_CACHED_BIT = 8
 MEMORY_PROPERTY_HOST_COHERENT_BIT = 4
@@ -144,6 +146,16 @@ class BufferCreateInfo(Tagged):
         ("sharingMode", c.c_int32),
         ("queueFamilyIndexCount", c.c_uint32),
         ("pQueueFamilyIndices", c.POINTER(c.c_uint32)),
+    )
+
+
+class BufferDeviceAddressInfo(Tagged):
+    __slots__ = ()
+    TAG = 1000244001
+    _fields_ = (
+        ("sType", c.c_int32),
+        ("pNext", c.c_void_p),
+        ("buffer", c.c_uint64),
     )
 
 
@@ -505,6 +517,17 @@ class MappedMemoryRange(Tagged):
         ("memory", c.c_uint64),
         ("offset", c.c_uint64),
         ("size", c.c_uint64),
+    )
+
+
+class MemoryAllocateFlagsInfo(Tagged):
+    __slots__ = ()
+    TAG = 1000060000
+    _fields_ = (
+        ("sType", c.c_int32),
+        ("pNext", c.c_void_p),
+        ("flags", c.c_uint32),
+        ("deviceMask", c.c_uint32),
     )
 
 
@@ -1326,6 +1349,7 @@ class DeviceCalls:
         self.vkEndCommandBuffer: Callable[..., int] = _command(find, b"vkEndCommandBuffer", c.c_int32, c.c_void_p)
         self.vkFlushMappedMemoryRanges: Callable[..., int] = _command(find, b"vkFlushMappedMemoryRanges", c.c_int32, c.c_void_p, c.c_uint32, c.POINTER(MappedMemoryRange))
         self.vkFreeMemory: Callable[..., None] = _command(find, b"vkFreeMemory", None, c.c_void_p, c.c_uint64, c.c_void_p)
+        self.vkGetBufferDeviceAddress: Callable[..., int] = _command(find, b"vkGetBufferDeviceAddress", c.c_uint64, c.c_void_p, c.POINTER(BufferDeviceAddressInfo))
         self.vkGetBufferMemoryRequirements: Callable[..., None] = _command(find, b"vkGetBufferMemoryRequirements", None, c.c_void_p, c.c_uint64, c.POINTER(MemoryRequirements))
         self.vkGetDeviceQueue: Callable[..., None] = _command(find, b"vkGetDeviceQueue", None, c.c_void_p, c.c_uint32, c.c_uint32, c.POINTER(c.c_void_p))
         self.vkGetPipelineExecutablePropertiesKHR: Callable[..., int] = _command(find, b"vkGetPipelineExecutablePropertiesKHR", c.c_int32, c.c_void_p, c.POINTER(PipelineInfoKHR), c.POINTER(c.c_uint32), c.POINTER(PipelineExecutablePropertiesKHR))

@@ -50,7 +50,8 @@ def write_dispatches(
             write_barrier(calls, commands, barrier)
         hazards.note(launch.footprint, barrier)
         calls.vkCmdBindPipeline(commands, *launch.pipeline_args)
-        calls.vkCmdBindDescriptorSets(commands, *launch.descriptor_args)
+        if launch.descriptor_args:
+            calls.vkCmdBindDescriptorSets(commands, *launch.descriptor_args)
         if launch.param_args:
             calls.vkCmdPushConstants(commands, *launch.param_args)
         calls.vkCmdDispatch(commands, *launch.grid_args)

@@ -95,6 +95,7 @@ def _open(physical: PhysicalDevice) -> int:
     features_1_1 = vk.PhysicalDeviceVulkan11Features(storageBuffer16BitAccess=caps.f16)
     features_1_2 = vk.PhysicalDeviceVulkan12Features(
         timelineSemaphore=True,
+        bufferDeviceAddress=physical.has_addresses,
         shaderFloat16=caps.f16,
         shaderSubgroupExtendedTypes=physical.features_1_2.shaderSubgroupExtendedTypes,
         vulkanMemoryModel=bool(caps.tiles),

@@ -30,11 +30,11 @@ class Launch:
     def __init__(
         self,
         pipeline: Pipeline,
-        descriptor_set: int,
-        idle_sets: list[int],
-        params: Sequence[int],
+        constants: bytes,
         grid: tuple[int, int, int],
         footprint: Footprint,
+        descriptor_set: int = 0,
+        idle_sets: list[int] | None = None,
     ) -> None:
         self._pipeline, self._set, self._idle_sets = pipeline, descriptor_set, idle_sets
         self.footprint = footprint
@@ -44,13 +44,13 @@ class Launch:
         layout = ctypes.c_uint64.from_param(pipeline.layout)
         sets = ctypes.byref(ctypes.c_uint64(descriptor_set))
         self.pipeline_args = _COMPUTE, ctypes.c_uint64.from_param(pipeline.handle)
-        self.descriptor_args = _COMPUTE, layout, 0, 1, sets, 0, None
-        words = struct.pack(f"={len(params)}I", *params)
-        self.param_args = (layout, _STAGE, 0, len(words), words) if words else ()
+        self.descriptor_args = (_COMPUTE, layout, 0, 1, sets, 0, None) if descriptor_set else ()
+        self.param_args = (layout, _STAGE, 0, len(constants), constants) if constants else ()
         self.grid_args = tuple(map(int, grid))
 
     def __del__(self) -> None:
-        self._idle_sets.append(self._set)
+        if self._idle_sets is not None:
+            self._idle_sets.append(self._set)
 
 
 class _DescriptorSets:
@@ -120,17 +120,22 @@ class Binder:
         grid: tuple[int, int, int],
     ) -> Launch:
         self._check(pipeline, bindings, params, grid)
-        footprint, parts = Footprint([], []), []
+        footprint, parts, addresses = Footprint([], []), [], []
         for (buffer, offset, size), writable in zip(bindings, pipeline.writable, strict=True):
             handle, start, address = buffer.locate(offset, size)
             parts.append((handle, start, size))
+            addresses.append(address)
             include(footprint.touched, address, address + size)
             if writable:
                 include(footprint.written, address, address + size)
+        constants = struct.pack(f"={len(params)}I", *params)
+        if pipeline.set_layout is None:
+            constants += struct.pack(f"<{len(addresses)}Q", *addresses)
+            return Launch(pipeline, constants, grid, footprint)
         if (sets := self._sets.get(len(parts))) is None:
             sets = _DescriptorSets(self._device, pipeline.set_layout, len(parts))
             self._sets[len(parts)] = sets
-        return Launch(pipeline, sets.take(parts), sets.idle, params, grid, footprint)
+        return Launch(pipeline, constants, grid, footprint, sets.take(parts), sets.idle)
 
     def _check(
         self,

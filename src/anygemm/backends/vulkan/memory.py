@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from anygemm.backends.vulkan import _generated as vk
 from anygemm.backends.vulkan import heaps
+from anygemm.backends.vulkan.conventions import chain
 from anygemm.backends.vulkan.device import Device
 from anygemm.backends.vulkan.queue import Queue
 from anygemm.backends.vulkan.ranges import RangeAllocator
@@ -37,8 +38,10 @@ class Allocation:
         choose: Callable[[Sequence[heaps.MemoryType], int], heaps.MemoryType],
     ) -> None:
         calls, doing = device.calls, f"allocating {nbytes:,} bytes"
+        addressed = device.physical.has_addresses
         with ExitStack() as undo:
-            info = vk.BufferCreateInfo(size=nbytes, usage=_USAGE)
+            usage = _USAGE | (vk.BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT if addressed else 0)
+            info = vk.BufferCreateInfo(size=nbytes, usage=usage)
             buffer = device.create(calls.vkCreateBuffer, calls.vkDestroyBuffer, info, doing)
             undo.callback(buffer.destroy)
             needs = vk.MemoryRequirements()
@@ -47,6 +50,9 @@ class Allocation:
             request = vk.MemoryAllocateInfo(
                 allocationSize=needs.size, memoryTypeIndex=self.type.number
             )
+            flags = vk.MemoryAllocateFlagsInfo(flags=vk.MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
+            if addressed:
+                chain(request, flags)
             memory = device.create(calls.vkAllocateMemory, calls.vkFreeMemory, request, doing)
             undo.callback(memory.destroy)
             bound = calls.vkBindBufferMemory(device.handle, buffer.handle, memory.handle, 0)
@@ -54,13 +60,17 @@ class Allocation:
             self.destroy = undo.pop_all().close
         self.buffer: int = buffer.handle
         self.memory: int = memory.handle
+        self.address: int | None = None
+        if addressed:
+            named = vk.BufferDeviceAddressInfo(buffer=buffer.handle)
+            self.address = calls.vkGetBufferDeviceAddress(device.handle, named)
 
 
 @dataclass(eq=False, slots=True)
 class Chunk:
     allocation: Allocation
     ranges: RangeAllocator
-    address: int  # of its first byte, in the space that hazards are tracked in
+    address: int  # of its first byte: the device's if it has them, or else made up for hazards
     shared: bool  # or else made for one big buffer
     last_use: int = 0  # once it is empty: the submission to wait for before releasing it
 
@@ -165,7 +175,8 @@ class Memory:
         if size <= self._unclaimed():
             with suppress(OutOfMemoryError):
                 allocation = Allocation(self._device, size, heaps.for_tensors)
-                chunk = Chunk(allocation, RangeAllocator(size), self._next_address, shared)
+                address = allocation.address or self._next_address
+                chunk = Chunk(allocation, RangeAllocator(size), address, shared)
                 self._next_address += size
                 self._chunks.append(chunk)
                 return chunk

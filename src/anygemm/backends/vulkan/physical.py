@@ -31,6 +31,8 @@ _SUBGROUP_OPERATIONS = (
     | vk.SUBGROUP_FEATURE_SHUFFLE_BIT
 )
 _COMPUTE = vk.SHADER_STAGE_COMPUTE_BIT
+# An H200 starts a dispatch 0.3 to 0.5 µs sooner with no descriptor to fetch. Others are unmeasured.
+_ADDRESSING_VENDORS = ("nvidia",)
 _WIDEST_ACCESS = 16  # bytes: a vector of four words, and what matrix loads must be aligned to
 
 
@@ -69,6 +71,9 @@ class PhysicalDevice:
         )
         self.caps = self._caps()
         self.float_controls = self._float_controls()
+        self.has_addresses = bool(
+            self.features_1_2.bufferDeviceAddress and self.caps.vendor in _ADDRESSING_VENDORS
+        )
 
     def budget_left(self, heap: int) -> int | None:
         """The bytes of a heap that other programs and this one leave, where the driver tells."""
@@ -205,9 +210,6 @@ class PhysicalDevice:
         return bool(reported.shaderDenormPreserveFloat16) and not tied
 
     def _float_controls(self) -> FloatControls:
-        # NVIDIA's speed and accuracy were measured without them, and each may change its code.
-        if self.caps.vendor == "nvidia":
-            return FloatControls()
         reported = self._properties_1_2
 
         def widths(mode: str) -> tuple[int, ...]:

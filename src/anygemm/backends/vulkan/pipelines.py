@@ -22,10 +22,10 @@ _STATISTIC_FIELDS = {
 
 
 class Pipeline:
-    """A built program, and what binding it needs to know."""
+    """A built program, and what binding it needs to know. With no set layout it takes addresses."""
 
     def __init__(
-        self, device: Device, owned: Owned, program: Program, set_layout: int, layout: int
+        self, device: Device, owned: Owned, program: Program, set_layout: int | None, layout: int
     ) -> None:
         self._garbage, self._owned = device.garbage, owned
         self.handle, self.set_layout, self.layout = owned.handle, set_layout, layout
@@ -45,16 +45,17 @@ class Compiler:
         self._state = threading.Condition()
         self._building = 0
         self._set_layouts: dict[int, int] = {}
-        self._layouts: dict[tuple[int, int], int] = {}
+        self._layouts: dict[tuple[int | None, int], int] = {}
 
     def compile(self, program: Program) -> Pipeline:
         device, calls = self._device, self._device.calls
         _require_within_limits(program, device.physical.caps)
-        code = to_spirv(program, device.physical.float_controls)
+        addressed = self._takes_addresses(program)
+        code = to_spirv(program, device.physical.float_controls, addressed)
         words = (ctypes.c_uint32 * (len(code) // 4)).from_buffer_copy(code)
         doing = f"building `{program.name}`"
         with self._keeping_device_open():
-            set_layout, layout = self._layouts_for(len(program.buffers), len(program.params))
+            set_layout, layout = self._layouts_for(program, addressed)
             info = vk.ShaderModuleCreateInfo(codeSize=len(code), pCode=words)
             module = device.create(
                 calls.vkCreateShaderModule, calls.vkDestroyShaderModule, info, doing
@@ -84,6 +85,11 @@ class Compiler:
             vk.PipelineExecutableInfoKHR(pipeline=pipeline.handle, executableIndex=0),
         )
         return {text(it.name): getattr(it.value, _STATISTIC_FIELDS[it.format]) for it in statistics}
+
+    def _takes_addresses(self, program: Program) -> bool:
+        physical = self._device.physical
+        fits = 4 * _pushed_words(program, True) <= physical.limits.maxPushConstantsSize
+        return physical.has_addresses and fits
 
     def wait_until_idle(self) -> None:
         with self._state:
@@ -126,14 +132,16 @@ class Compiler:
         device.check(result, doing)
         return Owned(device, device.calls.vkDestroyPipeline, handle.value)
 
-    def _layouts_for(self, buffers: int, params: int) -> tuple[int, int]:
+    def _layouts_for(self, program: Program, addressed: bool) -> tuple[int | None, int]:
+        buffers = len(program.buffers)
         with self._state:
-            if buffers not in self._set_layouts:
+            if not addressed and buffers not in self._set_layouts:
                 self._set_layouts[buffers] = self._make_set_layout(buffers)
-            set_layout = self._set_layouts[buffers]
-            if (buffers, params) not in self._layouts:
-                self._layouts[buffers, params] = self._make_layout(set_layout, params)
-            return set_layout, self._layouts[buffers, params]
+            set_layout = None if addressed else self._set_layouts[buffers]
+            key = set_layout, _pushed_words(program, addressed)
+            if key not in self._layouts:
+                self._layouts[key] = self._make_layout(*key)
+            return set_layout, self._layouts[key]
 
     def _make_set_layout(self, buffers: int) -> int:
         bindings = [
@@ -152,17 +160,21 @@ class Compiler:
         make, destroy = calls.vkCreateDescriptorSetLayout, calls.vkDestroyDescriptorSetLayout
         return self._device.create(make, destroy, info, "making a layout").handle
 
-    def _make_layout(self, set_layout: int, params: int) -> int:
-        constants = vk.PushConstantRange(stageFlags=vk.SHADER_STAGE_COMPUTE_BIT, size=4 * params)
+    def _make_layout(self, set_layout: int | None, words: int) -> int:
+        constants = vk.PushConstantRange(stageFlags=vk.SHADER_STAGE_COMPUTE_BIT, size=4 * words)
         info = vk.PipelineLayoutCreateInfo(
-            setLayoutCount=1,
-            pSetLayouts=array(ctypes.c_uint64, [set_layout]),
-            pushConstantRangeCount=1 if params else 0,
+            setLayoutCount=1 if set_layout else 0,
+            pSetLayouts=array(ctypes.c_uint64, [set_layout or 0]),
+            pushConstantRangeCount=1 if words else 0,
             pPushConstantRanges=ctypes.pointer(constants),
         )
         calls = self._device.calls
         make, destroy = calls.vkCreatePipelineLayout, calls.vkDestroyPipelineLayout
         return self._device.create(make, destroy, info, "making a layout").handle
+
+
+def _pushed_words(program: Program, addressed: bool) -> int:
+    return len(program.params) + (2 * len(program.buffers) if addressed else 0)
 
 
 def _require_within_limits(program: Program, caps: Caps) -> None:

@@ -30,7 +30,7 @@ class Stager:
         self._held = [Var(octet) for octet in self._load(self._start(spans.first, first_step))]
 
     def _start(self, span: Value, step: int) -> Value:
-        """Only a step of a later span is clamped: each clamp takes registers that `direct` lacks."""
+        """Only a step of a later span is clamped: a clamp takes registers that `direct` lacks."""
         start = self._x.span_start(span) + step * self.size
         if step < self._steps:
             return start

@@ -139,6 +139,8 @@ class Module:
         entry = self.new_id()
         vulkan_model = Capability.VulkanMemoryModel in self.capabilities
         model = spec.VULKAN_MODEL if vulkan_model else spec.GLSL450_MODEL
+        physical = Capability.PhysicalStorageBufferAddresses in self.capabilities
+        addressing = spec.PHYSICAL_ADDRESSING if physical else spec.LOGICAL_ADDRESSING
 
         words = Section([spec.MAGIC, spec.VERSION_1_5, 0, self._last_id + 1, 0])
         for capability in sorted(self.capabilities):
@@ -147,7 +149,7 @@ class Module:
             if capability in self.capabilities:
                 words.add(Code.Extension, *_string(extension))
         words.add(Code.ExtInstImport, self.glsl, *_string("GLSL.std.450"))
-        words.add(Code.MemoryModel, spec.LOGICAL_ADDRESSING, model)
+        words.add(Code.MemoryModel, addressing, model)
         words.add(Code.EntryPoint, spec.GL_COMPUTE, self._main, *_string("main"), *self._globals)
         words.extend(self._modes + self._names + self._decorations + self._declarations)
         words.add(Code.Function, void, self._main, spec.NO_CONTROL, signature)

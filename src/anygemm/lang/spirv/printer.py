@@ -92,15 +92,7 @@ _BUILTINS = {
 }
 
 
-def to_spirv(program: Program, floats: FloatControls | None = None) -> bytes:
-    """A compute shader whose entry point is `main`.
-
-    Buffer i is binding i of set 0, and the parameters are consecutive u32 push constants.
-    """
-    return _Printer(program, floats or FloatControls()).print()
-
-
-class _Printer:
+class Printer:
     """Operations outside the tables have a method `_op_<name>`, given their arguments' ids."""
 
     def __init__(self, program: Program, floats: FloatControls) -> None:
@@ -179,11 +171,18 @@ class _Printer:
         return self.module.constant(op.type, op.attr)
 
     def _op_param(self, op: Op) -> int:
+        return self.pushed(op.attr)
+
+    def constant_count(self) -> int:
+        return len(self.program.params)
+
+    def pushed(self, number: int) -> int:
+        """A word of the push constants."""
         module, storage = self.module, Storage.PushConstant
         if self.params is None:
-            block = module.block([module.type(u32)] * len(self.program.params))
+            block = module.block([module.type(u32)] * self.constant_count())
             self.params = module.global_variable("params", storage, block)
-        address = self.address(storage, u32, self.params, module.uint(op.attr))
+        address = self.address(storage, u32, self.params, module.uint(number))
         return self.value(Code.Load, u32, address)
 
     def _op_builtin(self, op: Op) -> int:
@@ -240,17 +239,18 @@ class _Printer:
 
     # Memory
 
-    def declare(self, array: Array) -> int:
-        module = self.module
-        if array.binding is None:
-            element, length = module.type(array.element), module.uint(array.length)
-            of = module.declare_type(Code.TypeArray, element, length)
-            return module.global_variable(array.name, Storage.Workgroup, of)
+    def buffer_block(self, array: Array, binding: int) -> int:
         if array.element.kind == "f16":
             self.require(Capability.StorageBuffer16BitAccess)
-        read_only = not self.program.buffers[array.binding].writable
-        of = module.block([module.runtime_array(array.element)], read_only=read_only)
-        return module.global_variable(f"{array.name}_{array.element}", Storage.StorageBuffer, of)
+        read_only = not self.program.buffers[binding].writable
+        return self.module.block([self.module.runtime_array(array.element)], read_only=read_only)
+
+    def buffer_element(self, array: Array, binding: int, index: int) -> int:
+        module, storage = self.module, Storage.StorageBuffer
+        if array not in self.arrays:
+            name, of = f"{array.name}_{array.element}", self.buffer_block(array, binding)
+            self.arrays[array] = module.global_variable(name, storage, of)
+        return self.address(storage, array.element, self.arrays[array], module.uint(0), index)
 
     def decorate_buffers(self) -> None:
         views = Counter(array.binding for array in self.arrays)
@@ -268,16 +268,17 @@ class _Printer:
                 self.module.decorate(variable, Decoration.Aliased)
 
     def element(self, array: Array, index: int) -> int:
-        variable = self.arrays.get(array)
-        if variable is None:
-            variable = self.arrays[array] = self.declare(array)
-        if array.binding is None:
-            return self.address(Storage.Workgroup, array.element, variable, index)
-        member = self.module.uint(0)
-        return self.address(Storage.StorageBuffer, array.element, variable, member, index)
+        if array.binding is not None:
+            return self.buffer_element(array, array.binding, index)
+        module, storage = self.module, Storage.Workgroup
+        if array not in self.arrays:
+            element, length = module.type(array.element), module.uint(array.length)
+            of = module.declare_type(Code.TypeArray, element, length)
+            self.arrays[array] = module.global_variable(array.name, storage, of)
+        return self.address(storage, array.element, self.arrays[array], index)
 
-    def coherence(self, array: Array, access: Access) -> tuple[int, ...]:
-        """Memory operands. In Vulkan's model a barrier orders only the accesses that carry them."""
+    def memory_operands(self, array: Array, access: Access) -> tuple[int, ...]:
+        """In Vulkan's model a barrier orders only the accesses that carry these."""
         if self.vulkan_model and array.binding is None:
             return access | Access.NonPrivatePointer, self.module.uint(Scope.Workgroup)
         return ()
@@ -291,12 +292,12 @@ class _Printer:
         self.add(Code.Store, variable, new)
 
     def _op_load(self, op: Op, index: int) -> int:
-        coherence = self.coherence(op.attr, Access.MakePointerVisible)
-        return self.value(Code.Load, op.type, self.element(op.attr, index), *coherence)
+        operands = self.memory_operands(op.attr, Access.MakePointerVisible)
+        return self.value(Code.Load, op.type, self.element(op.attr, index), *operands)
 
     def _op_store(self, op: Op, index: int, new: int) -> None:
-        coherence = self.coherence(op.attr, Access.MakePointerAvailable)
-        self.add(Code.Store, self.element(op.attr, index), new, *coherence)
+        operands = self.memory_operands(op.attr, Access.MakePointerAvailable)
+        self.add(Code.Store, self.element(op.attr, index), new, *operands)
 
     def _op_atomic_and(self, op: Op, index: int, bits: int) -> None:
         code = Code.AtomicAnd if op.name == "atomic_and" else Code.AtomicOr
@@ -365,14 +366,14 @@ class _Printer:
     def _op_matrix_load(self, op: Op, index: int, stride: int) -> int:
         array, code = op.attr.array, Code.CooperativeMatrixLoadKHR
         address, layout = self.element(array, index), self.layout(op.attr)
-        coherence = self.coherence(array, Access.MakePointerVisible) or (0,)
-        return self.value(code, op.type, address, layout, stride, *coherence)
+        operands = self.memory_operands(array, Access.MakePointerVisible) or (0,)
+        return self.value(code, op.type, address, layout, stride, *operands)
 
     def _op_matrix_store(self, op: Op, index: int, stride: int, matrix: int) -> None:
         array = op.attr.array
         address, layout = self.element(array, index), self.layout(op.attr)
-        coherence = self.coherence(array, Access.MakePointerAvailable) or (0,)
-        self.add(Code.CooperativeMatrixStoreKHR, address, matrix, layout, stride, *coherence)
+        operands = self.memory_operands(array, Access.MakePointerAvailable) or (0,)
+        self.add(Code.CooperativeMatrixStoreKHR, address, matrix, layout, stride, *operands)
 
     def layout(self, access: MatrixAccess) -> int:
         return self.module.uint(spec.COLUMN_MAJOR if access.column_major else spec.ROW_MAJOR)

@@ -126,6 +126,7 @@ class Capability(IntEnum):
     SignedZeroInfNanPreserve = 4466
     RoundingModeRTE = 4467
     VulkanMemoryModel = 5345
+    PhysicalStorageBufferAddresses = 5347
     DotProductInput4x8BitPacked = 6018
     DotProduct = 6019
     CooperativeMatrixKHR = 6022
@@ -137,6 +138,7 @@ class Storage(IntEnum):
     Function = 7
     PushConstant = 9
     StorageBuffer = 12
+    PhysicalStorageBuffer = 5349
 
 
 class Decoration(IntEnum):
@@ -179,13 +181,15 @@ class Mode(IntEnum):
 class Access(IntEnum):
     """Bits of a memory operand."""
 
+    Aligned = 0x02
     MakePointerAvailable = 0x08
     MakePointerVisible = 0x10
     NonPrivatePointer = 0x20
 
 
 MAGIC, VERSION_1_5 = 0x07230203, 0x00010500
-LOGICAL_ADDRESSING, GLSL450_MODEL, VULKAN_MODEL, GL_COMPUTE = 0, 1, 3, 5
+LOGICAL_ADDRESSING, PHYSICAL_ADDRESSING = 0, 5348
+GLSL450_MODEL, VULKAN_MODEL, GL_COMPUTE = 1, 3, 5
 NO_CONTROL, DONT_UNROLL = 0, 2
 RELAXED, ACQUIRE_RELEASE, WORKGROUP_MEMORY = 0, 0x8, 0x100
 REDUCE = 0

@@ -1,0 +1,32 @@
+"""Programs that find their buffers by addresses in the push constants, with no descriptors."""
+
+from anygemm.lang.ir import Array
+from anygemm.lang.spirv.printer import Printer
+from anygemm.lang.spirv.spec import Access, Capability, Code, Storage
+from anygemm.lang.types import u32x2
+
+
+class AddressedPrinter(Printer):
+    """After the parameters come two words for each buffer, the low one first."""
+
+    def constant_count(self) -> int:
+        return len(self.program.params) + 2 * len(self.program.buffers)
+
+    def buffer_element(self, array: Array, binding: int, index: int) -> int:
+        module, storage = self.module, Storage.PhysicalStorageBuffer
+        if array not in self.arrays:
+            self.require(Capability.PhysicalStorageBufferAddresses)
+            self.arrays[array] = module.pointer(storage, self.buffer_block(array, binding))
+        first = len(self.program.params) + 2 * binding
+        words = self.pushed(first), self.pushed(first + 1)
+        address, buffer = self.value(Code.CompositeConstruct, u32x2, *words), module.new_id()
+        self.add(Code.Bitcast, self.arrays[array], buffer, address)
+        return self.address(storage, array.element, buffer, module.uint(0), index)
+
+    def decorate_buffers(self) -> None:
+        """They have no variables."""
+
+    def memory_operands(self, array: Array, access: Access) -> tuple[int, ...]:
+        if array.binding is None:
+            return super().memory_operands(array, access)
+        return Access.Aligned, array.element.nbytes
