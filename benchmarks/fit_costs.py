@@ -20,7 +20,7 @@ SHAPES = (
     "512x2048,3072x1024,1024x4096,2048x2048,896x4864,1024x8192,1536x8960,4096x4096,8192x2048,"
     "2048x8192,12288x4096,4096x14336,8192x8192,5120x13824,65536x2048,28672x8192"
 )
-DISPATCH_NS = 2200  # alike for every config, so the planner leaves it out
+DISPATCH_NS = 1900  # alike for every config, so the planner leaves it out
 REGISTERS = 65536  # of an NVIDIA multiprocessor
 
 

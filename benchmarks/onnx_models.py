@@ -133,11 +133,12 @@ def compare(path: Path, devices: list[str], sizes: dict[str, int], precision: st
             print(f"{name:32}cannot run: {' '.join(str(error).split())[:200]}")
 
     def timed(name: str) -> float:
+        runs[name]()  # pays for the GPU's change from the last runtime's context
         start = time.perf_counter()
         last[name] = runs[name]()
         return time.perf_counter() - start
 
-    times = median_seconds([partial(timed, name) for name in runs])
+    times = median_seconds([partial(timed, name) for name in runs], rounds=15)
     for name, seconds in zip(runs, times, strict=True):
         figures = f"{seconds * 1e3:10.2f} ms {seconds / times[0]:6.2f}× the first"
         print(f"{name:32}{figures}   error {error_of(last[name], wanted):.1e}", flush=True)

@@ -21,6 +21,7 @@ from anygemm.core.errors import KernelError
 from anygemm.core.problem import ERROR_BOUNDS
 from anygemm.runtime.recording import Recording
 from anygemm.runtime.views import View
+from benchmarks.against_llama_cpp import after, lead_ins, wall_seconds
 from benchmarks.dense.cases import (
     CHOSEN,
     DTYPES,
@@ -29,6 +30,7 @@ from benchmarks.dense.cases import (
     Case,
     Cell,
 )
+from benchmarks.llama_cpp import LlamaCpp
 
 if TYPE_CHECKING:
     from benchmarks.onnx_runtime import OnnxRuntime, Product
@@ -248,8 +250,6 @@ def time_layers(
 
     `linear` takes and gives f32 as the peer does. `matmul` takes and gives f16.
     """
-    from benchmarks.llama_cpp import LlamaCpp
-
     peer = LlamaCpp(libraries)
     if device.name not in peer.description:
         raise SystemExit(f"anygemm is on {device.name}, but the peer is {peer.description}.")
@@ -264,14 +264,16 @@ def time_layers(
     for case in cases:
         progress(f"{case} beside llama.cpp")
         work = Workload(matrix, case.m)
-        trials = list(our_layer_trials(case, work, copies))
         sizes = {"copies": len(copies), "count": work.count}
         with ExitStack() as stack:
+            our_lead_in, their_lead_in = lead_ins(peer, stack)
+            trials = list(our_layer_trials(case, work, copies, our_lead_in))
             for variant, f32_sums in (("default", False), ("f32 sums", True)):
                 theirs = peer.product(matrix.raw, "F16", shape, work.xs, f32_sums=f32_sums, **sizes)
                 stack.enter_context(theirs)
                 cell = Cell(case, "f16", LLAMA, variant, bound=PEER_BOUNDS["f16"])
-                trials.append(layer_trial(cell, work, theirs.run, theirs.output))
+                timer = partial(after, their_lead_in, theirs.run)
+                trials.append(layer_trial(cell, work, timer, theirs.output))
             yield from clock.run(trials)
 
 
@@ -282,7 +284,9 @@ def layer_trial(cell: Cell, work: Workload, timer: Timer, output: Callable[[], N
     return Trial(cell, timer, finish)
 
 
-def our_layer_trials(case: Case, work: Workload, copies: Sequence[ag.Tensor]) -> Iterator[Trial]:
+def our_layer_trials(
+    case: Case, work: Workload, copies: Sequence[ag.Tensor], lead_in: Callable
+) -> Iterator[Trial]:
     device = work.matrix.device
     xs = [ag.asarray(x.astype(np.float16), device) for x in work.xs]
     y = ag.asarray(np.full((case.m, case.n), np.nan, np.float16), device)
@@ -290,18 +294,17 @@ def our_layer_trials(case: Case, work: Workload, copies: Sequence[ag.Tensor]) ->
         for i in range(work.count):
             ag.matmul(xs[i % 2], copies[i % len(copies)], out=y)
 
-    def seconds(recording: Recording) -> float:
-        start = time.perf_counter()
-        recording.run()
-        device.synchronize()
-        return (time.perf_counter() - start) / work.count
-
     for variant, recording, output, plan in (
         ("matmul", products, y, plan_text(xs[0], copies[0], out=y)),
         ("linear", work.record(), work.output, plan_text(work.inputs[0], work.matrix.copies[0])),
     ):
         cell = Cell(case, "f16", "vulkan", variant, plan, bound=ERROR_BOUNDS["f16"])
-        yield layer_trial(cell, work, partial(seconds, recording), output.numpy)
+        yield layer_trial(
+            cell,
+            work,
+            partial(after, lead_in, partial(wall_seconds, work, recording)),
+            output.numpy,
+        )
 
 
 def progress(step: str) -> None:

@@ -96,7 +96,7 @@ def test_one_pass_shares_columns_among_tokens(device, tokens, stored):
 )
 def test_one_pass_groups_and_prefetch(device, shape, ahead, format, layout):
     fields = dict(zip(("block_n", "subgroups", "row_groups"), shape, strict=True))
-    fields |= {"block_m": 4, "ahead": ahead}
+    fields |= {"block_m": 4, "ahead": ahead, "together": shape[1] % 2}
     run(device, configured("one_pass", device, **fields), format, layout)
 
 

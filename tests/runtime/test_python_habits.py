@@ -45,12 +45,14 @@ def test_matvec_on_tiny_activations_on_vulkan(format):
     assert error < 1e-3 * np.linalg.norm(expected)
 
 
-FORK = """
+PARENT = """
 import atexit, ctypes, os, sys, numpy as np, anygemm as ag
-t = ag.asarray(np.ones((2, 2), np.float32), sys.argv[1])
 libc = ctypes.CDLL(None)
 if hasattr(libc, "on_exit"):  # a handler that only the parent may run, as a driver's is
     libc.__cxa_atexit(libc.putchar, ord("!"), None)
+"""
+FORK = """
+t = ag.asarray(np.ones((2, 2), np.float32), sys.argv[1])
 if os.fork() == 0:
     atexit.register(print, "ended")
     for attempt in (t.numpy, lambda: ag.asarray([True], sys.argv[1])):
@@ -62,12 +64,30 @@ if os.fork() == 0:
     sys.exit(3)  # with every finaliser
 print(os.waitstatus_to_exitcode(os.wait()[1]), (t @ t).numpy().sum())
 """
+FORK_AFTER_LISTING = """
+device = ag.device(sys.argv[1])
+def refuse():
+    raise ag.core.errors.DeviceError("as NVIDIA's driver does")
+if os.fork() == 0:
+    device._adapter = type(device._adapter)(device.id, device._caps, refuse)
+    try:
+        device.synchronize()
+    except ag.Error as error:
+        print("spawn" in str(error))
+    sys.exit()
+print(os.wait()[1], ag.asarray(np.ones(3, np.float32), device).numpy().sum())
+"""
 
 
 @pytest.mark.parametrize("device", ["vulkan", "webgpu"])
-def test_a_forked_child_is_told_to_spawn(device, monkeypatch):
+@pytest.mark.parametrize(
+    ("source", "printed"),
+    [(FORK, "True True ended 3 8.0"), (FORK_AFTER_LISTING, "True 0 3.0")],
+    ids=["opened", "listed"],
+)
+def test_a_forked_child_is_told_to_spawn(device, source, printed, monkeypatch):
     # With the validation layer loaded, a forked child never finishes exiting.
     monkeypatch.delenv("VK_INSTANCE_LAYERS", raising=False)
-    command = [sys.executable, "-W", "ignore", "-c", FORK, device]
+    command = [sys.executable, "-W", "ignore", "-c", PARENT + source, device]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
-    assert done.stdout.removesuffix("!").split() == ["True", "True", "ended", "3", "8.0"]
+    assert done.stdout.removesuffix("!").split() == printed.split()

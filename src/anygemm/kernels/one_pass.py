@@ -48,6 +48,7 @@ class OnePass(MatrixKernel):
     name = "one_pass"
     row_groups: int = 1  # sets of subgroups, each with its share of the rows
     ahead: int = 0  # octets of prefetch for the weights
+    together: int = 0  # 1 has a span wait for memory only once, in more registers
 
     @property
     def k_groups(self) -> int:
@@ -92,7 +93,7 @@ class OnePass(MatrixKernel):
         x_row = x.row(first_token + columns.own // columns.parts % self.block_m)
         sums = _Sums(columns, row_tiles)
         with stream.each_span() as span:
-            span.fetch_all()
+            span.fetch_all(together=bool(self.together))
             octets = columns.read(x, x_row, span.index)
             factor = sums.make_room_for(octets)
             words = [narrow_octet(octet, factor) for octet in octets]

@@ -30,21 +30,32 @@ _PACKED = {
     (32, 32, 4, 4, 2, 32): Cost(4.0, 7.58, 30),
     (32, 64, 4, 4, 1, 16): Cost(7.9, 13.78, 19),
 }
-# block_m, block_n, subgroups, subgroups_m, block_k, buffers
+# block_m, block_n, subgroups, subgroups_m, block_k, buffers. They are fitted on an H200 to the
+# first 240 shapes of the benchmark's sweep, and were kept out of 36 for what each added.
 _DIRECT: _Costs = {
-    (192, 64, 4, 4, 64, 2): Cost(5.7, 9.18, 148),
-    (128, 96, 4, 4, 64, 1): Cost(4.6, 8.67, 185),
-    (128, 64, 4, 4, 64, 1): Cost(3.2, 6.59, 163),
-    (64, 64, 4, 4, 64, 1): Cost(3.1, 4.36, 160),
-    (64, 32, 4, 4, 128, 1): Cost(1.9, 3.46, 151),
+    (192, 64, 4, 4, 64, 2): Cost(6.67, 5.52, 130, 2),
+    (128, 128, 4, 4, 32, 2): Cost(9.90, 6.98, 100, 2),
+    (128, 64, 4, 4, 64, 2): Cost(3.78, 5.62, 110, 2),
+    (64, 96, 4, 4, 64, 1): Cost(3.84, 6.00, 80, 3),
+    (64, 64, 4, 4, 64, 1): Cost(2.52, 4.22, 80, 4),
+    (64, 32, 4, 4, 128, 1): Cost(1.81, 2.96, 90, 4),
 }
 _DIRECT_ALONG_K: _Costs = {(256, 128, 8, 8, 64, 2): Cost(0.0, 21.0, 145)}  # else it spills
 _MATRIX: _Costs = {
-    (128, 128, 4, 2, 64, 1): Cost(3.5, 10.73, 226),
-    (64, 128, 4, 2, 64, 1): Cost(2.9, 7.59, 188),
-    (64, 64, 4, 2, 64, 1): Cost(3.4, 4.36, 177),
-    (32, 64, 4, 2, 64, 1): Cost(3.1, 3.46, 116),
-    (32, 32, 4, 2, 64, 1): Cost(2.7, 2.64, 113),
+    (128, 128, 4, 2, 64, 1): Cost(5.61, 9.82, 140, 2),
+    (96, 128, 4, 2, 64, 1): Cost(4.35, 7.82, 140, 2),
+    (64, 128, 4, 2, 64, 1): Cost(3.43, 6.52, 120, 2),
+    (64, 64, 4, 2, 64, 1): Cost(1.73, 4.65, 100, 4),
+    (32, 64, 4, 2, 64, 1): Cost(1.54, 3.40, 70, 5),
+    (32, 32, 4, 2, 64, 1): Cost(2.46, 2.12, 60, 3),
+}
+# Unaligned rows take twice the registers to prefetch, and a large, deep block then spills.
+_MATRIX_UNALIGNED: _Costs = {
+    (128, 128, 4, 2, 32, 2): Cost(14.77, 8.47, 170, 2),
+    (96, 128, 4, 2, 64, 1): Cost(11.69, 8.05, 120, 2),
+    (64, 128, 4, 2, 64, 1): Cost(7.98, 6.93, 100, 2),
+    (64, 64, 4, 2, 64, 1): Cost(4.96, 5.59, 80, 3),
+    (32, 32, 4, 2, 64, 1): Cost(3.49, 2.90, 70, 5),
 }
 _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)  # few, since each is a pipeline
 _LEAST_SPLIT_STEPS = 4
@@ -87,11 +98,18 @@ def ranking(problem: Problem, caps: Caps) -> dict[str, str]:
 def _direct_wins(problem: Problem, caps: Caps) -> bool:
     """Its lanes load x and store y for themselves, which pays only if both are in whole vectors."""
     x, y = problem.x, problem.y
-    vectors = x.column_stride == y.column_stride == 1 and not (x.row_stride % 8 or y.row_stride % 4)
+    vectors = x.column_stride == y.column_stride == 1 and not y.row_stride % 4
     direct, matrix = (
         min(times(problem, caps).values(), default=inf) for times in (_direct, _matrix)
     )
-    return vectors and direct < matrix
+    return vectors and _aligned(problem) and direct < matrix
+
+
+def _aligned(problem: Problem) -> bool:
+    """Whether x and w come in whole vectors of f16. Patches are gathered, however they lie."""
+    assert isinstance(problem.w, Dense)
+    operands = [problem.x] if problem.w.patches else [problem.x, problem.w.at]
+    return not any(max(abs(it.row_stride), abs(it.column_stride)) % 8 for it in operands)
 
 
 def _timed(
@@ -143,7 +161,8 @@ def _direct(problem: Problem, caps: Caps) -> dict[Choice, float]:
 
 def _matrix(problem: Problem, caps: Caps) -> dict[Choice, float]:
     if caps.kind != "cpu":
-        return _on_cores(DenseMatrix, _MATRIX, problem, caps)
+        shapes = _MATRIX if _aligned(problem) else _MATRIX_UNALIGNED
+        return _on_cores(DenseMatrix, shapes, problem, caps)
     shallow = 32, 32, 4, 2, caps.tiles[0].k, 1
     return _on_cores(DenseMatrix, {shallow: _MATRIX[32, 32, 4, 2, 64, 1]}, problem, caps)
 

@@ -21,6 +21,7 @@ class Device:
         self._opened: Engine | None = None
         self._opening = threading.Lock()
         self._tuned = Table()  # outlives an engine, since it may be on no disk
+        forks.note_loaded(adapter.caps)
 
     @property
     def id(self) -> str:
@@ -67,8 +68,9 @@ class Device:
         forks.refuse_child(self._caps)
         with self._opening:
             if self._opened is None or self._opened.closed:
-                forks.note_opened(self._caps)
-                self._opened = Engine(self._adapter.open(), self._caps, self._tuned)
+                with forks.opening(self._caps):
+                    backend = self._adapter.open()
+                self._opened = Engine(backend, self._caps, self._tuned)
             return self._opened
 
     def _adopt(self, found: Table) -> None:

@@ -2,17 +2,22 @@
 
 import ctypes
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from anygemm.core.caps import Caps
 from anygemm.core.errors import DeviceError
 
-_opened: set[str] = set()  # interfaces
-_inherited: set[str] = set()
+_loaded: set[str] = set()  # interfaces whose devices were listed
+_opened: set[str] = set()
+_inherited_loaded: set[str] = set()
+_inherited_opened: set[str] = set()
 
 
 def _enter_child() -> None:
-    _inherited.update(_opened)
-    if _inherited:
+    _inherited_loaded.update(_loaded)
+    _inherited_opened.update(_opened)
+    if _loaded:
         _skip_c_exit_handlers()
 
 
@@ -31,14 +36,31 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_enter_child)
 
 
-def note_opened(caps: Caps) -> None:
+def note_loaded(caps: Caps) -> None:
+    if caps.kind != "simulated":
+        _loaded.add(caps.interface)
+
+
+@contextmanager
+def opening(caps: Caps) -> Iterator[None]:
+    """Some drivers serve a child whose parent only listed their devices. NVIDIA's does not."""
     if caps.kind != "simulated":
         _opened.add(caps.interface)
+    try:
+        yield
+    except DeviceError as error:
+        if caps.interface in _inherited_loaded:
+            raise _advice(f"found {caps.name}, whose driver did not survive") from error
+        raise
 
 
 def refuse_child(caps: Caps) -> None:
-    if caps.interface in _inherited:
-        raise DeviceError(
-            f"This process was forked after its parent opened {caps.name}, and no driver survives "
-            'that. Start workers with `multiprocessing.get_context("spawn")`.'
-        )
+    if caps.interface in _inherited_opened:
+        raise _advice(f"opened {caps.name}, and no driver survives")
+
+
+def _advice(cause: str) -> DeviceError:
+    return DeviceError(
+        f"This process was forked after its parent {cause} that. "
+        'Start workers with `multiprocessing.get_context("spawn")`.'
+    )
