@@ -239,7 +239,7 @@ class TestRecordings:
         for _ in range(200):
             bench.backend.replay(bench.backend.record([[bench.launch(a, b)]]))
             bench.backend.synchronize()
-        assert len(pools) == 1
+        assert len(pools) == (0 if bench.backend._device.physical.has_addresses else 1)
         assert len(commands) <= 2
 
 

@@ -14,6 +14,7 @@ from tests.oracle import caps_of, gaussian, simulated
 
 ON_CORES = [
     *(("direct", shape) for shape in dense_rules._DIRECT | dense_rules._DIRECT_ALONG_K),
+    *(("direct", shape) for shape in dense_rules._DIRECT_ALONG_N),
     *(("matrix", shape) for shape in dense_rules._MATRIX | dense_rules._MATRIX_UNALIGNED),
     ("direct", (32, 96, 4, 2, 32, 2)),
     ("matrix", (48, 128, 3, 3, 16, 2)),

@@ -34,13 +34,14 @@ _PACKED = {
 # first 240 shapes of the benchmark's sweep, and were kept out of 36 for what each added.
 _DIRECT: _Costs = {
     (192, 64, 4, 4, 64, 2): Cost(6.67, 5.52, 130, 2),
-    (128, 128, 4, 4, 32, 2): Cost(9.90, 6.98, 100, 2),
     (128, 64, 4, 4, 64, 2): Cost(3.78, 5.62, 110, 2),
     (64, 96, 4, 4, 64, 1): Cost(3.84, 6.00, 80, 3),
     (64, 64, 4, 4, 64, 1): Cost(2.52, 4.22, 80, 4),
     (64, 32, 4, 4, 128, 1): Cost(1.81, 2.96, 90, 4),
 }
-_DIRECT_ALONG_K: _Costs = {(256, 128, 8, 8, 64, 2): Cost(0.0, 21.0, 145)}  # else it spills
+# Along N, a large block spills unless it is shallow. Along K, a shallow one reads half cache lines.
+_DIRECT_ALONG_N: _Costs = {(128, 128, 4, 4, 32, 2): Cost(9.90, 6.98, 100, 2)}
+_DIRECT_ALONG_K: _Costs = {(256, 128, 8, 8, 64, 2): Cost(0.0, 21.0, 145)}
 _MATRIX: _Costs = {
     (128, 128, 4, 2, 64, 1): Cost(5.61, 9.82, 140, 2),
     (96, 128, 4, 2, 64, 1): Cost(4.35, 7.82, 140, 2),
@@ -61,10 +62,11 @@ _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)  # few, since each is a pipeline
 _LEAST_SPLIT_STEPS = 4
 _MOST_SUMS = 128  # in one lane
 
-# These three are reasoned from the kernels' shapes, and not measured.
+# These two are reasoned from the kernels' shapes, and not measured.
 _MOST_GATHERED = 32  # elements that a lane prefetches, each in a register of its own
 _FEW_FILTERS = 4  # in a group; they would fill an eighth of the smallest tile
-_MOST_UNROLLED_TAPS = 49
+
+_MOST_UNROLLED_TAPS = 49  # unrolling wins on an H200 up to 7 × 7, the most that was timed
 
 
 def ranking(problem: Problem, caps: Caps) -> dict[str, str]:
@@ -155,8 +157,9 @@ def _on_cores(
 
 def _direct(problem: Problem, caps: Caps) -> dict[Choice, float]:
     assert isinstance(problem.w, Dense)
-    along_k = _DIRECT_ALONG_K if problem.w.at.column_stride == 1 and not problem.w.patches else {}
-    return _on_cores(DenseDirect, _DIRECT | along_k, problem, caps)
+    along_k = problem.w.at.column_stride == 1 and not problem.w.patches
+    large = _DIRECT_ALONG_K if along_k else _DIRECT_ALONG_N
+    return _on_cores(DenseDirect, _DIRECT | large, problem, caps)
 
 
 def _matrix(problem: Problem, caps: Caps) -> dict[Choice, float]:
