@@ -70,6 +70,11 @@ class Memory:
     def atomic_or(self, index: Index, bits: Value) -> None:
         self._atomic("atomic_or", index, bits)
 
+    def store_bits(self, index: Index, shift: Value, mask: int, bits: Value) -> None:
+        """Set a part of a word whose rest may be another workgroup's, in any order."""
+        self.atomic_and(index, typed(mask, u32) << shift ^ 0xFFFFFFFF)
+        self.atomic_or(index, bits << shift)
+
     def load_matrix(
         self, of: MatrixType, index: Index, stride: Index, *, column_major: bool = False
     ) -> Matrix:

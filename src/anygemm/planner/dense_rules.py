@@ -39,7 +39,7 @@ _DIRECT: _Costs = {
     (64, 64, 4, 4, 64, 1): Cost(2.52, 4.22, 80, 4),
     (64, 32, 4, 4, 128, 1): Cost(1.81, 2.96, 90, 4),
 }
-# Along N, a large block spills unless it is shallow. Along K, a shallow one reads half cache lines.
+# Where w lies along N, the largest block spills. Along K, a shallow one reads half cache lines.
 _DIRECT_ALONG_N: _Costs = {(128, 128, 4, 4, 32, 2): Cost(9.90, 6.98, 100, 2)}
 _DIRECT_ALONG_K: _Costs = {(256, 128, 8, 8, 64, 2): Cost(0.0, 21.0, 145)}
 _MATRIX: _Costs = {

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from anygemm.lang import Builder, Value, f16, f16x2, f32, i32, typed, u32, u32x2, u32x4, vector
+from anygemm.lang import Builder, Value, f16, f16x2, f32, i32, u32, u32x2, u32x4, vector
 from anygemm.lang.halves import narrow, narrow_pair, widen
 
 ElementType = Literal["f32", "f16", "i32", "bool"]
@@ -99,19 +99,14 @@ class Port:
 
     def store(self, at: Value, value: Value) -> None:
         if self._access.dtype == "bool":
-            self._store_part(at >> 2, (at & 3) * 8, 0xFF, value.bitcast(u32))
+            self._words.store_bits(at >> 2, (at & 3) * 8, 0xFF, value.bitcast(u32))
         elif self._access.dtype != "f16":
             self._words[at] = value.bitcast(u32)
         elif self._halves.stores:
             word = narrow_pair(value, value, self._halves.subnormals)
             self._words.view(f16)[at] = word.bitcast(f16x2)[0]
         else:
-            self._store_part(at >> 1, (at & 1) * 16, 0xFFFF, narrow(value))
-
-    def _store_part(self, word: Value, shift: Value, mask: int, bits: Value) -> None:
-        """The rest of the word may be another workgroup's, in any order."""
-        self._words.atomic_and(word, typed(mask, u32) << shift ^ 0xFFFFFFFF)
-        self._words.atomic_or(word, bits << shift)
+            self._words.store_bits(at >> 1, (at & 1) * 16, 0xFFFF, narrow(value))
 
     def _step(self) -> Value:
         return self._b.param(f"{self._name}_step")

@@ -30,7 +30,7 @@ from anygemm.lang.halves import narrow_pair
 
 def _within_f16(pair: Value) -> Value:
     """NaN for what f16 cannot hold: an infinite score may vanish in a softmax, and a NaN cannot."""
-    nan = opaque(0x7FC00000).bitcast(f32)  # WGSL refuses it as a constant
+    nan = opaque(0x7FC00000).bitcast(f32)  # a driver may fold a constant NaN away
     return vector([select(abs(x) > 65504.0, nan, x) for x in pair])
 
 

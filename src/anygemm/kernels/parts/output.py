@@ -156,7 +156,5 @@ class OutputWriter:
         elif self._spec.stores_halves:
             word = narrow_pair(result, result, self._b.program.f16_subnormals)
             self._y[at] = word.bitcast(f16x2)[0]
-        else:  # the word's other half may be another workgroup's, in any order
-            shift = (at & 1) * 16
-            self._y.atomic_and(at >> 1, typed(0xFFFF0000, u32) >> shift)
-            self._y.atomic_or(at >> 1, narrow(result) << shift)
+        else:
+            self._y.store_bits(at >> 1, (at & 1) * 16, 0xFFFF, narrow(result))
