@@ -3,9 +3,11 @@
 import multiprocessing
 import os
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
+from threading import BrokenBarrierError
 
 
 class Turns:
@@ -23,6 +25,8 @@ class Turns:
     def _run(self, work: Callable, share: Sequence) -> list:
         try:
             return work(share, self)
+        except BrokenBarrierError:  # another worker has the error that counts
+            return []
         except BaseException:
             self._meeting.abort()  # or the others would wait for ever
             raise
@@ -34,7 +38,7 @@ def shared_out(work: Callable[[Sequence, Turns], list], items: Sequence, workers
     bounds = [len(items) * i // workers for i in range(workers + 1)]
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, context.Pool(workers) as pool:
+    with context.Manager() as manager, ProcessPoolExecutor(workers, context) as pool:
         run = partial(Turns(manager, workers)._run, work)
-        shares = pool.map(run, [items[a:b] for a, b in pairwise(bounds)], chunksize=1)
+        shares = list(pool.map(run, [items[a:b] for a, b in pairwise(bounds)]))
     return [result for share in shares for result in share]

@@ -232,6 +232,13 @@ class TestRecordings:
         assert bench.word(a) == 13
         assert (pipeline(), len(destroyed)) == (None, 1)
 
+    def test_a_short_wait_polls_and_never_sleeps(self, bench):
+        bench.backend._queue._polling_seconds = 60
+        sleeps = bench.watch("vkWaitSemaphores")
+        a, b = bench.filled(1), bench.filled(0)
+        bench.backend.replay(bench.backend.record([[bench.launch(a, b)]]))
+        assert (bench.word(b), sleeps) == (4, [])
+
     def test_descriptor_sets_and_command_buffers_are_reused(self, bench):
         a, b = bench.filled(1), bench.filled(0)
         pools = bench.watch("vkCreateDescriptorPool")

@@ -50,6 +50,8 @@ import atexit, ctypes, os, sys, numpy as np, anygemm as ag
 libc = ctypes.CDLL(None)
 if hasattr(libc, "on_exit"):  # a handler that only the parent may run, as a driver's is
     libc.__cxa_atexit(libc.putchar, ord("!"), None)
+if ag.device(sys.argv[1])._caps.vendor != "nvidia":
+    ag.runtime.forks._vendors.add("nvidia")
 """
 FORK = """
 t = ag.asarray(np.ones((2, 2), np.float32), sys.argv[1])

@@ -1,5 +1,6 @@
 """A forked child has none of a driver's threads, and would wait for them for ever."""
 
+import atexit
 import ctypes
 import os
 from collections.abc import Iterator
@@ -8,7 +9,8 @@ from contextlib import contextmanager
 from anygemm.core.caps import Caps
 from anygemm.core.errors import DeviceError
 
-_loaded: set[str] = set()  # interfaces whose devices were listed
+_vendors: set[str] = set()  # of the devices that were listed
+_loaded: set[str] = set()  # their interfaces
 _opened: set[str] = set()
 _inherited_loaded: set[str] = set()
 _inherited_opened: set[str] = set()
@@ -17,8 +19,8 @@ _inherited_opened: set[str] = set()
 def _enter_child() -> None:
     _inherited_loaded.update(_loaded)
     _inherited_opened.update(_opened)
-    if _loaded:
-        _skip_c_exit_handlers()
+    if "nvidia" in _vendors:  # not at once: another thread may have held the C library's lock
+        atexit.register(_skip_c_exit_handlers)
 
 
 def _skip_c_exit_handlers() -> None:
@@ -39,6 +41,7 @@ if hasattr(os, "register_at_fork"):
 def note_loaded(caps: Caps) -> None:
     if caps.kind != "simulated":
         _loaded.add(caps.interface)
+        _vendors.add(caps.vendor)
 
 
 @contextmanager
