@@ -73,7 +73,7 @@ class InferenceSession(Reopens):
             recorded, feeds = self._prepared(outputs, input_feed)
             results = recorded.run(feeds)
         for name, result in results.items() if self._halved else ():
-            if not np.isfinite(result).all():
+            if not np.isfinite([result.min(initial=0), result.max(initial=0)]).all():
                 warn_caller(
                     f"The output {name!r} holds infinity or NaN. If an activation passed 65504, "
                     "the largest f16, run the model with precision='f32'.",
