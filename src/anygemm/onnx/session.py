@@ -26,6 +26,12 @@ _MOST_RECORDINGS = 16
 _MOST_IDLE_BYTES = 1 << 30  # of activations, in the recordings other than the last used
 
 
+def _is_finite(array: Array) -> bool:
+    """A finite sum settles it, and einsum's is NumPy's quickest pass over an array."""
+    summed = array.dtype == np.float32 and np.isfinite(np.einsum("i->", array.ravel()))
+    return bool(summed or np.isfinite(array).all())
+
+
 class InferenceSession(Reopens):
     """An ONNX model, from a path or from bytes, that runs wholly on one device.
 
@@ -73,7 +79,7 @@ class InferenceSession(Reopens):
             recorded, feeds = self._prepared(outputs, input_feed)
             results = recorded.run(feeds)
         for name, result in results.items() if self._halved else ():
-            if not np.isfinite([result.min(initial=0), result.max(initial=0)]).all():
+            if not _is_finite(result):
                 warn_caller(
                     f"The output {name!r} holds infinity or NaN. If an activation passed 65504, "
                     "the largest f16, run the model with precision='f32'.",

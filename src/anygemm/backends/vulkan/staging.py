@@ -16,6 +16,7 @@ from anygemm.backends.vulkan.queue import Queue
 
 SLOTS = 8
 SLOT_BYTES = 4 << 20  # takes the host several hundred microseconds, which dwarfs a submission
+PIECES = 4  # to a slot in a download; the host starts to copy when the first has arrived
 
 
 class Staging:
@@ -38,6 +39,7 @@ class Staging:
 
     def upload(self, buffer: Buffer, offset: int, data: Bytes) -> None:
         target, start, address = buffer.locate(offset, len(data))
+        self._rewind()
         for done in range(0, len(data), SLOT_BYTES):
             piece = data[done : done + SLOT_BYTES]
             size = len(piece)
@@ -57,9 +59,11 @@ class Staging:
 
     def download(self, buffer: Buffer, offset: int, into: Bytes) -> None:
         source, start, address = buffer.locate(offset, len(into))
+        self._rewind()
         arriving: deque[tuple[int, int, Bytes]] = deque()
-        for done in range(0, len(into), SLOT_BYTES):
-            piece = into[done : done + SLOT_BYTES]
+        step = SLOT_BYTES // PIECES
+        for done in range(0, len(into), step):
+            piece = into[done : done + step]
             size = len(piece)
             place = self._reserve(size)
             self._last_use[self._slot] = submission = self._queue.copy(
@@ -71,7 +75,7 @@ class Staging:
             )
             self._queue.flush()
             arriving.append((submission, place, piece))
-            if len(arriving) == SLOTS:  # the next piece needs the oldest one's slot
+            if len(arriving) > (SLOTS - 1) * PIECES:  # the ring is coming round
                 self._receive(*arriving.popleft())
         while arriving:
             self._receive(*arriving.popleft())
@@ -79,6 +83,11 @@ class Staging:
     def abandon(self) -> None:
         """Drop the view of the mapping, which ends as the device closes."""
         self._mapped = np.empty(0, np.uint8)
+
+    def _rewind(self) -> None:
+        """An idle ring starts again, so that a loop's transfers stay in the host's caches."""
+        if self._queue.completed == self._queue.latest:
+            self._slot = self._filled = 0
 
     def _reserve(self, size: int) -> int:
         """The place of bytes in the ring that no work uses."""
