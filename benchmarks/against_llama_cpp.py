@@ -109,7 +109,11 @@ def open_peer(libraries: str, matrix_cores: bool) -> LlamaCpp:
         os.environ.update(
             ANYGEMM_DISABLE="coopmat", GGML_VK_DISABLE_COOPMAT="1", GGML_VK_DISABLE_COOPMAT2="1"
         )
-    peer, device = LlamaCpp(libraries), ag.device()
+    return fair_peer(libraries, ag.device(), matrix_cores)
+
+
+def fair_peer(libraries: str, device: ag.Device, matrix_cores: bool = True) -> LlamaCpp:
+    peer = LlamaCpp(libraries)
     if device.name not in peer.description:
         raise SystemExit(f"anygemm is on {device.name}, but the peer is {peer.description}.")
     wanted = "NV_coopmat2" if matrix_cores else "none"

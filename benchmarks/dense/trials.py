@@ -21,7 +21,7 @@ from anygemm.core.errors import KernelError
 from anygemm.core.problem import ERROR_BOUNDS
 from anygemm.runtime.recording import Recording
 from anygemm.runtime.views import View
-from benchmarks.against_llama_cpp import after, lead_ins, wall_seconds
+from benchmarks.against_llama_cpp import after, fair_peer, lead_ins, wall_seconds
 from benchmarks.dense.cases import (
     CHOSEN,
     DTYPES,
@@ -30,7 +30,6 @@ from benchmarks.dense.cases import (
     Case,
     Cell,
 )
-from benchmarks.llama_cpp import LlamaCpp
 
 if TYPE_CHECKING:
     from benchmarks.onnx_runtime import OnnxRuntime, Product
@@ -250,11 +249,7 @@ def time_layers(
 
     `linear` takes and gives f32 as the peer does. `matmul` takes and gives f16.
     """
-    peer = LlamaCpp(libraries)
-    if device.name not in peer.description:
-        raise SystemExit(f"anygemm is on {device.name}, but the peer is {peer.description}.")
-    if "NVIDIA" in device.name and peer.matrix_cores != "NV_coopmat2":
-        raise SystemExit(f"{peer.description} is no fair peer: use a build with NV_coopmat2.")
+    peer = fair_peer(libraries, device)
     report["peers"][LLAMA] = peer.description
     shape = cases[0].n, cases[0].k
     values = np.random.default_rng(0).standard_normal(shape, dtype=np.float32) * 0.02

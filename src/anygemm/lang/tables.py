@@ -1,8 +1,8 @@
-"""Small constant tables, read with arithmetic instead of memory."""
+"""Small tables, read with arithmetic instead of memory."""
 
 from collections.abc import Sequence
 
-from anygemm.lang.values import Index
+from anygemm.lang.values import Index, Value, select
 
 
 def weigh_bits(index: Index, weights: Sequence[int]) -> Index:
@@ -25,3 +25,15 @@ def lookup(table: Sequence[int], index: Index) -> Index:
     if any(weigh_bits(at, weights) != entry - table[0] for at, entry in enumerate(table)):
         raise ValueError(f"the bits of an index do not add up to {table}")
     return weigh_bits(index, weights) + table[0]
+
+
+def slid(values: Sequence[Value], by: Value, count: int, unit: int = 1) -> Sequence[Value]:
+    """`count` of the values, from number `by // unit` on, counted round the starts that fit.
+
+    Those starts must be a power of two in number.
+    """
+    step = len(values) - count + 1
+    while step := step // 2:
+        moves = (by & step * unit).ne(0)
+        values = [select(moves, values[i + step], values[i]) for i in range(count + step - 1)]
+    return values

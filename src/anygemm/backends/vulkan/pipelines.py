@@ -11,7 +11,7 @@ from anygemm.backends.vulkan.device import Device, Owned
 from anygemm.core.caps import MAX_PARAMS, Caps
 from anygemm.core.errors import DeviceError
 from anygemm.lang import Program
-from anygemm.lang.spirv import to_spirv
+from anygemm.lang.spirv import pushed_words, to_spirv
 
 _STATISTIC_FIELDS = {
     vk.PIPELINE_EXECUTABLE_STATISTIC_FORMAT_BOOL32_KHR: "b32",
@@ -88,7 +88,7 @@ class Compiler:
 
     def _takes_addresses(self, program: Program) -> bool:
         physical = self._device.physical
-        fits = 4 * _pushed_words(program, True) <= physical.limits.maxPushConstantsSize
+        fits = 4 * pushed_words(program, True) <= physical.limits.maxPushConstantsSize
         return physical.has_addresses and fits
 
     def wait_until_idle(self) -> None:
@@ -138,7 +138,7 @@ class Compiler:
             if not addressed and buffers not in self._set_layouts:
                 self._set_layouts[buffers] = self._make_set_layout(buffers)
             set_layout = None if addressed else self._set_layouts[buffers]
-            key = set_layout, _pushed_words(program, addressed)
+            key = set_layout, pushed_words(program, addressed)
             if key not in self._layouts:
                 self._layouts[key] = self._make_layout(*key)
             return set_layout, self._layouts[key]
@@ -171,10 +171,6 @@ class Compiler:
         calls = self._device.calls
         make, destroy = calls.vkCreatePipelineLayout, calls.vkDestroyPipelineLayout
         return self._device.create(make, destroy, info, "making a layout").handle
-
-
-def _pushed_words(program: Program, addressed: bool) -> int:
-    return len(program.params) + (2 * len(program.buffers) if addressed else 0)
 
 
 def _require_within_limits(program: Program, caps: Caps) -> None:

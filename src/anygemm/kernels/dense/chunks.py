@@ -21,6 +21,7 @@ from anygemm.lang import (
     vector,
 )
 from anygemm.lang.halves import widen
+from anygemm.lang.tables import slid
 
 Loads = Literal["aligned", "shifted", "single"]
 """A chunk is one aligned load, wholly inside the operand or wholly outside; or it is contiguous
@@ -132,8 +133,6 @@ def as_vector(words: Sequence[Value], dtype: FloatType, size: int, keeps_subnorm
 def _shifted(words: Sequence[Value], first: Value) -> list[Value]:
     """The chunk of f16 that starts at element `first`, from the words of two aligned chunks."""
     count = len(words) // 2
-    for step in (2, 1)[count == 2 :]:
-        moves = (first & 2 * step).ne(0)
-        words = [select(moves, words[i + step], words[i]) for i in range(count + step)]
+    words = slid(words, first, count + 1, unit=2)
     odd = (first & 1).ne(0)
     return [select(odd, words[i] >> 16 | words[i + 1] << 16, words[i]) for i in range(count)]

@@ -26,7 +26,7 @@ class Stager:
         self._x, self.size = x, 2 * x.order.octet_stride
         self._even = self.size % threads == 0
         self._items = [thread + first for first in range(0, self.size, threads)]
-        self._steps, self._stop = len(x.order.format.octets) // 2, spans.stop
+        self._steps, self._stop = len(steps_of(len(x.order.format.octets))), spans.stop
         self._held = [Var(octet) for octet in self._load(self._start(spans.first, first_step))]
 
     def _start(self, span: Value, step: int) -> Value:

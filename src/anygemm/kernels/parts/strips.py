@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from anygemm.kernels.parts.output import OutputWriter
 from anygemm.lang import Builder, Matrix, Memory, Value, barrier, f32x4, loop, minimum, select, when
+from anygemm.lang.tables import slid
 
 Finisher = Callable[[Value, Value], Callable[[int, Value], Value]]
 """Given a token and a first row, it issues any loads, and returns what finishes the sum i later."""
@@ -12,14 +13,6 @@ Finisher = Callable[[Value, Value], Callable[[int, Value], Value]]
 
 def _unchanged(token: Value, row: Value) -> Callable[[int, Value], Value]:
     return lambda _, total: total
-
-
-def _moved(values: Sequence[Value], by: Value, count: int) -> Sequence[Value]:
-    """`count` of the values, from number `by % 4` on."""
-    for step in (2, 1):
-        moves = (by & step).ne(0)
-        values = [select(moves, values[i + step], values[i]) for i in range(count + step - 1)]
-    return values
 
 
 @dataclass(frozen=True)
@@ -80,7 +73,7 @@ class StripWriter:
         return list(self._shared[self._start + token * self._stride + quad].bitcast(f32x4))
 
     def _one(self, token: Value, row: Value) -> Value:
-        (total,) = _moved(self._four(token, row // 4), row, 1)
+        (total,) = slid(self._four(token, row // 4), row, 1)
         return total
 
     def _write_shifted(self, token: Value, row: Value) -> None:
@@ -91,7 +84,7 @@ class StripWriter:
             down, quad = divmod(self._lane + at, quads)
             first, stop = y.fours_among(token + down, row, strip.rows)
             eight = [*self._four(down, quad), *self._four(down, minimum(quad + 1, quads - 1))]
-            totals = _moved(eight, first, 4)
+            totals = slid(eight[:7], first, 4)
             with when(first + quad * 4 < stop):
                 y.write_aligned(token + down, row + first + quad * 4, totals)
         with loop(self._lane, strip.tokens * 6, strip.lanes) as turn:

@@ -3,9 +3,9 @@
 from anygemm.lang.ir import Program
 from anygemm.lang.spirv.addressed import AddressedPrinter
 from anygemm.lang.spirv.floats import FloatControls
-from anygemm.lang.spirv.printer import Printer
+from anygemm.lang.spirv.printer import Printer, pushed_words
 
-__all__ = ["FloatControls", "to_spirv"]
+__all__ = ["FloatControls", "pushed_words", "to_spirv"]
 
 
 def to_spirv(

@@ -9,8 +9,7 @@ from anygemm.lang.types import u32x2
 class AddressedPrinter(Printer):
     """After the parameters come two words for each buffer, the low one first."""
 
-    def constant_count(self) -> int:
-        return len(self.program.params) + 2 * len(self.program.buffers)
+    addressed = True
 
     def buffer_element(self, array: Array, binding: int, index: int) -> int:
         module, storage = self.module, Storage.PhysicalStorageBuffer

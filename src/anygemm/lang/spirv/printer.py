@@ -92,8 +92,15 @@ _BUILTINS = {
 }
 
 
+def pushed_words(program: Program, addressed: bool) -> int:
+    """The length of a program's push constants."""
+    return len(program.params) + (2 * len(program.buffers) if addressed else 0)
+
+
 class Printer:
     """Operations outside the tables have a method `_op_<name>`, given their arguments' ids."""
+
+    addressed = False
 
     def __init__(self, program: Program, floats: FloatControls) -> None:
         self.program, self.floats = program, floats
@@ -173,14 +180,11 @@ class Printer:
     def _op_param(self, op: Op) -> int:
         return self.pushed(op.attr)
 
-    def constant_count(self) -> int:
-        return len(self.program.params)
-
     def pushed(self, number: int) -> int:
         """A word of the push constants."""
         module, storage = self.module, Storage.PushConstant
         if self.params is None:
-            block = module.block([module.type(u32)] * self.constant_count())
+            block = module.block([module.type(u32)] * pushed_words(self.program, self.addressed))
             self.params = module.global_variable("params", storage, block)
         address = self.address(storage, u32, self.params, module.uint(number))
         return self.value(Code.Load, u32, address)
