@@ -60,9 +60,10 @@ class StripWriter:
                 tile, self._start + first // 4, self._stride, column_major=by_row
             )
         barrier()
+        if self._y.in_shifted_fours:
+            return self._write_shifted(token, row, places)
         if not self._y.in_fours:
-            (self._write_shifted if self._y.in_shifted_fours else self._write_singly)(token, row)
-            return
+            return self._write_singly(token, row)
         # All are read before the first branch, so that their latencies overlap.
         fours = [self._four(*place) for place in places]
         for (down, quad), four, finish in zip(places, fours, finishers, strict=True):
@@ -76,12 +77,11 @@ class StripWriter:
         (total,) = slid(self._four(token, row // 4), row, 1)
         return total
 
-    def _write_shifted(self, token: Value, row: Value) -> None:
+    def _write_shifted(self, token: Value, row: Value, places: list[tuple[Value, Value]]) -> None:
         """A token's aligned fours, and then singly the three at most on each side of them."""
         assert self._finish is _unchanged
         strip, y, quads = self._strip, self._y, self._strip.rows // 4
-        for at in range(0, strip.tokens * quads, strip.lanes):
-            down, quad = divmod(self._lane + at, quads)
+        for down, quad in places:
             first, stop = y.fours_among(token + down, row, strip.rows)
             eight = [*self._four(down, quad), *self._four(down, minimum(quad + 1, quads - 1))]
             totals = slid(eight[:7], first, 4)
