@@ -155,14 +155,16 @@ def test_a_missing_feature_takes_its_dependants_along(report, fields, lost):
 
 
 ALL_FLOAT_CONTROLS = {
-    "vendorID": 0x1002,
-    "roundingModeIndependence": 1,  # each width by itself
-    "shaderRoundingModeRTEFloat16": True,
-    "shaderRoundingModeRTEFloat32": True,
-    "shaderSignedZeroInfNanPreserveFloat16": True,
-    "shaderSignedZeroInfNanPreserveFloat32": True,
+    "roundingModeIndependence": vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL,
+    "denormBehaviorIndependence": vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL,
+} | {
+    f"shader{mode}Float{bits}": True
+    for mode in ("RoundingModeRTE", "SignedZeroInfNanPreserve", "DenormPreserve")
+    for bits in (16, 32, 64)
 }
-TIED_ROUNDING = {"roundingModeIndependence": vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE}
+ALL_TIED = vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE
+TIED_TO_64 = vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_32_BIT_ONLY
+ROUNDING = "roundingModeIndependence"
 
 
 @pytest.mark.parametrize(
@@ -171,13 +173,23 @@ TIED_ROUNDING = {"roundingModeIndependence": vk.SHADER_FLOAT_CONTROLS_INDEPENDEN
         ({}, (16, 32), (16, 32)),
         ({"shaderSignedZeroInfNanPreserveFloat16": False}, (16, 32), (32,)),
         ({"shaderRoundingModeRTEFloat32": False}, (16,), (16, 32)),
-        (TIED_ROUNDING, (16, 32), (16, 32)),
-        (TIED_ROUNDING | {"shaderRoundingModeRTEFloat32": False}, (), (16, 32)),
+        ({ROUNDING: ALL_TIED}, (16, 32, 64), (16, 32)),
+        ({ROUNDING: ALL_TIED, "shaderRoundingModeRTEFloat32": False}, (), (16, 32)),
+        ({ROUNDING: TIED_TO_64}, (16, 32, 64), (16, 32)),
+        ({ROUNDING: TIED_TO_64, "shaderRoundingModeRTEFloat64": False}, (32,), (16, 32)),
     ],
 )
 def test_float_controls_are_those_offered(report, fields, nearest, non_finite):
     (physical,) = report(**ALL_FLOAT_CONTROLS | fields).open.args
     assert physical.float_controls == FloatControls(nearest, non_finite, ordered_products=True)
+
+
+@pytest.mark.parametrize("offered", [False, True])
+def test_subnormals_tied_to_64_bits_are_kept_for_both_or_neither(report, offered):
+    fields = {"denormBehaviorIndependence": TIED_TO_64, "shaderDenormPreserveFloat64": offered}
+    adapter = report(**ALL_FLOAT_CONTROLS | fields)
+    assert adapter.caps.f16_subnormals == offered
+    assert adapter.open.args[0].float_controls.subnormal == (16, 64)
 
 
 @pytest.mark.parametrize(

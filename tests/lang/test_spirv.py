@@ -117,6 +117,15 @@ def test_subnormals_are_preserved_on_request(preserve: bool) -> None:
     assert text.count("OpFConvert" if preserve else "Half2x16") == 2
 
 
+def test_modes_can_be_set_for_a_width_that_is_not_used() -> None:
+    with Builder("halves", 1, f16_subnormals=True) as b:
+        lang.pack_half(lang.unpack_half(b.invocation))
+    floats = FloatControls(nearest=(16, 64), subnormal=(16, 64))
+    tool("spirv-val", "--target-env", "vulkan1.2", program=b.program, floats=floats)
+    text = tool("spirv-dis", program=b.program, floats=floats)
+    assert "DenormPreserve 64" in text and "RoundingModeRTE 64" in text
+
+
 def test_float_controls_are_printed_only_on_request() -> None:
     with Builder("floats", 1) as b:
         for of in (u32, f16, f32):

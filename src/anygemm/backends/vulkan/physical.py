@@ -3,12 +3,11 @@
 from typing import TypeVar
 
 from anygemm.backends.vulkan import _generated as vk
-from anygemm.backends.vulkan import heaps
+from anygemm.backends.vulkan import float_modes, heaps
 from anygemm.backends.vulkan.conventions import chain, listed, text
 from anygemm.backends.vulkan.instance import VULKAN_1_2, VULKAN_1_3, Instance
 from anygemm.core.caps import Caps, DeviceKind, MatrixTile
 from anygemm.core.errors import DeviceError
-from anygemm.lang.spirv import FloatControls
 
 Structure = TypeVar("Structure", bound=vk.Tagged)
 
@@ -70,7 +69,7 @@ class PhysicalDevice:
             ).pipelineExecutableInfo
         )
         self.caps = self._caps()
-        self.float_controls = self._float_controls()
+        self.float_controls = float_modes.controls(self._properties_1_2)
         self.has_addresses = bool(
             self.features_1_2.bufferDeviceAddress and self.caps.vendor in _ADDRESSING_VENDORS
         )
@@ -163,7 +162,7 @@ class PhysicalDevice:
             pinnable_sizes=pinnable,
             max_subgroups=max_subgroups,
             f16=f16,
-            f16_subnormals=f16 and self._keeps_f16_subnormals(),
+            f16_subnormals=f16 and float_modes.keeps_f16_subnormals(self._properties_1_2),
             int8_dot=bool(dot.shaderIntegerDotProduct),
             tiles=self._tiles() if f16 and subgroup_size in pinnable else (),
         )
@@ -203,25 +202,6 @@ class PhysicalDevice:
         if not self.can_require_size and low != high:  # a lone size needs no requiring
             return ()
         return tuple(1 << bit for bit in range(high.bit_length()) if 1 << bit >= low)
-
-    def _keeps_f16_subnormals(self) -> bool:
-        reported = self._properties_1_2
-        tied = reported.denormBehaviorIndependence == vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE
-        return bool(reported.shaderDenormPreserveFloat16) and not tied
-
-    def _float_controls(self) -> FloatControls:
-        reported = self._properties_1_2
-
-        def widths(mode: str) -> tuple[int, ...]:
-            return tuple(bits for bits in (16, 32) if getattr(reported, f"shader{mode}Float{bits}"))
-
-        nearest = widths("RoundingModeRTE")
-        tied = reported.roundingModeIndependence == vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE
-        return FloatControls(
-            nearest=() if tied and nearest != (16, 32) else nearest,
-            non_finite=widths("SignedZeroInfNanPreserve"),
-            ordered_products=True,
-        )
 
     def _tiles(self) -> tuple[MatrixTile, ...]:
         features = self._features(vk.PhysicalDeviceCooperativeMatrixFeaturesKHR, MATRICES)

@@ -13,3 +13,5 @@ class FloatControls:
     """The widths that keep infinity, NaN and zero's sign. Others may be taken to have none."""
     ordered_products: bool = False
     """f32 factors apply in the order written. Regrouped, two scales may overflow together."""
+    subnormal: tuple[int, ...] = (16,)
+    """The widths that keep subnormals in a program that asks it of f16."""

@@ -115,9 +115,9 @@ class Printer:
 
     def print(self) -> bytes:
         self.module.mode(Mode.LocalSize, self.program.invocations, 1, 1)
-        if self.program.f16_subnormals:
+        for width in self.floats.subnormal if self.program.f16_subnormals else ():
             self.require(Capability.DenormPreserve)
-            self.module.mode(Mode.DenormPreserve, 16)
+            self.module.mode(Mode.DenormPreserve, width)
         for width in self.floats.nearest:
             self.require(Capability.RoundingModeRTE)
             self.module.mode(Mode.RoundingModeRTE, width)
