@@ -2,6 +2,8 @@
 
 import os
 import struct
+import subprocess
+import sys
 from pathlib import Path
 
 import gguf
@@ -46,6 +48,7 @@ REFUSALS = {
     "length of the value of 'a'.*limit": with_array(array(Value.UINT8, 2**40)),
     "length of a string in.*limit": with_array(array(Value.STRING, 1, HUGE)),
     "nesting.*limit": with_array(nested(limits.MAX_NESTING + 1)),
+    "number of inner arrays.*limit": with_array(array(Value.ARRAY, limits.MAX_INNER_ARRAYS + 1)),
     "'a' has the unknown type 13": by_hand([key("a", 13, b"")]),
     "'a' has the unknown type 14": with_array(array(14, 0)),
     "key 'a' appears twice": by_hand([integer_key("a", 1)] * 2),
@@ -67,6 +70,54 @@ def test_the_error_says_what_is_wrong(path, message):
     path.write_bytes(REFUSALS[message])
     with pytest.raises(errors.FormatError, match=rf"model\.gguf .*{message}"):
         open_gguf(path)
+
+
+def write_sparse(path, keys):
+    """`keys` are pairs of a key's first bytes and the number of zeros that end it."""
+    with path.open("wb") as file:
+        file.write(b"GGUF" + struct.pack("<IQQ", 3, 0, len(keys)))
+        for start, zeros in keys:
+            file.write(start)
+            file.seek(zeros, os.SEEK_CUR)
+        file.truncate()
+
+
+LONG = struct.pack("<Q", 2**28)
+
+
+@pytest.mark.parametrize(
+    ("value_type", "start", "zeros", "message"),
+    [
+        (Value.STRING, LONG, 2**28, "size of the header"),
+        (Value.ARRAY, array(Value.STRING, 1, LONG), 2**28, "size of the header"),
+        (Value.ARRAY, array(Value.UINT64, 2**24), 2**27, "number of items"),
+    ],
+)
+def test_large_values_are_refused_under_a_cap(path, value_type, start, zeros, message):
+    write_sparse(path, [(key(f"k{i}", value_type, start), zeros) for i in range(64)])
+    source = """
+import resource, sys
+import anygemm as ag
+resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
+resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
+try:
+    ag.open_gguf(sys.argv[1])
+except ag.Error as error:
+    print(error)
+"""
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # each thread's buffer would count
+    command = [sys.executable, "-c", source, path]
+    assert message in subprocess.check_output(command, env=environment, text=True)
+
+
+def test_shards_share_the_limits(tmp_path):
+    items = limits.MAX_ITEMS // 2 + 1
+    for number in (0, 1):
+        place = [(integer_key("split.no", number), 0), (integer_key("split.count", 2), 0)]
+        shard = tmp_path / f"m-0000{number + 1}-of-00002.gguf"
+        write_sparse(shard, [*place, (key("a", Value.ARRAY, array(Value.UINT8, items)), items)])
+    with pytest.raises(errors.FormatError, match="number of items"):
+        open_gguf(shard)
 
 
 def test_nesting_at_the_limit_is_read(path):

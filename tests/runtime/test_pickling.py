@@ -93,6 +93,14 @@ def test_another_gguf_file_at_the_path_is_refused(load, tmp_path):
         other.device  # noqa: B018
 
 
+def test_a_model_that_differs_in_one_key_is_refused(tmp_path):
+    path = write_model(tmp_path / "m.gguf", layers=1)
+    other = sent(Model(path))
+    write_model(tmp_path / "new.gguf", layers=1, metadata={"rope.freq_base": 500.0}).replace(path)
+    with pytest.raises(ag.Error, match="not the file"):
+        other.device  # noqa: B018
+
+
 def test_another_onnx_file_at_the_path_is_refused(tmp_path):
     path, signature = tmp_path / "m.onnx", "(float[2] x) => (float[2] y)"
     path.write_bytes(graphs.model(signature, "y = Add(x, c)", c=1.0))

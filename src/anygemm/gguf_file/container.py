@@ -2,6 +2,7 @@
 
 import mmap
 import stat
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,7 @@ class Container:
     path: Path
     metadata: Metadata
     entries: dict[str, TensorEntry]
+    header: NDArray[np.uint8]
     data: NDArray[np.uint8]  # the data section; the mapping lives as long as any view of this
 
     def raw(self, name: str) -> NDArray[np.uint8]:
@@ -40,18 +42,18 @@ class Container:
         return flat.reshape(*info.shape[:-1], entry.row_bytes)
 
 
-def read_container(path: Path) -> Container:
+def read_container(path: Path, totals: Counter[str]) -> Container:
     data = _map(path)
-    cursor = Cursor(data, path)
+    cursor = Cursor(data, path, totals)
     _check_version(cursor)
-    tensors = cursor.check(cursor.u64("the header"), limits.MAX_TENSORS, "the number of tensors")
-    keys = cursor.check(cursor.u64("the header"), limits.MAX_KEYS, "the number of metadata keys")
+    tensors = cursor.count(cursor.u64("the header"), limits.MAX_TENSORS, "the number of tensors")
+    keys = cursor.count(cursor.u64("the header"), limits.MAX_KEYS, "the number of metadata keys")
     metadata = read_metadata(cursor, keys)
     alignment = _alignment(metadata, cursor)
     entries = read_tensor_table(cursor, tensors, alignment)
     _check_size(cursor, entries.values(), alignment)
-    start = _round_up(cursor.position, alignment)
-    return Container(path, metadata, entries, np.frombuffer(data, np.uint8)[start:])
+    whole, start = np.frombuffer(data, np.uint8), _round_up(cursor.position, alignment)
+    return Container(path, metadata, entries, whole[: cursor.position], whole[start:])
 
 
 def _map(path: Path) -> mmap.mmap:

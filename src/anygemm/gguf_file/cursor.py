@@ -2,11 +2,14 @@
 
 import mmap
 import struct
+from collections import Counter
 from pathlib import Path
 
 from anygemm.core.errors import FormatError
+from anygemm.gguf_file.limits import MAX_HEADER_BYTES
 
 _U64 = struct.Struct("<Q")
+_HEADER = "the size of the header"
 
 
 def truncated(path: Path, expected: str, actual: int) -> FormatError:
@@ -26,17 +29,22 @@ def decode_text(data: bytes) -> str:
 
 
 class Cursor:
-    """A position in a file's bytes. `what` names the thing being read, for an error message."""
+    """A position in a file's bytes. `what` names the thing being read, for an error message.
 
-    def __init__(self, data: bytes | mmap.mmap, path: Path) -> None:
+    `totals` holds what has been counted so far, in this shard and those before it.
+    """
+
+    def __init__(self, data: bytes | mmap.mmap, path: Path, totals: Counter[str]) -> None:
         self.data = data
         self.path = path
         self.position = 0
+        self._totals = totals
 
     def skip(self, size: int, what: str) -> None:
         end = self.position + size
         if end > len(self.data):
             raise truncated(self.path, f"at least {end:,} bytes to hold {what}", len(self.data))
+        self.count(size, MAX_HEADER_BYTES, _HEADER)
         self.position = end
 
     def take(self, size: int, what: str) -> bytes:
@@ -54,6 +62,10 @@ class Cursor:
             raise damaged(self.path, f"{what} is {value:,}, above the limit of {limit:,}")
         return value
 
+    def count(self, more: int, limit: int, what: str) -> int:
+        self._totals[what] = self.check(self._totals[what] + more, limit, what)
+        return more
+
     def string(self, limit: int, what: str) -> str:
         size = self.check(self.u64(what), limit, f"the length of {what}")
         return decode_text(self.take(size, what))
@@ -61,11 +73,11 @@ class Cursor:
     def skip_strings(self, count: int, limit: int, what: str) -> None:
         """Opening a model is mostly this loop, so it makes as few calls as it can."""
         data, position, unpack = self.data, self.position, _U64.unpack_from
-        end = len(data)
+        end = min(len(data), position + MAX_HEADER_BYTES - self._totals[_HEADER])
         for _ in range(count):
             size = unpack(data, position)[0] if position + 8 <= end else 0
             if size > limit or position + 8 + size > end:
-                self.position = position
+                self.skip(position - self.position, what)
                 self.string(limit, f"a string in {what}")  # raises, with the reason
             position += 8 + size
-        self.position = position
+        self.skip(position - self.position, what)

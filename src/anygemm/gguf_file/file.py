@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import zlib
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -58,9 +59,8 @@ class GgufFile:
         self._tensors = _Tensors(path)
         for shard in shards:
             self._tensors.update((name, entry.info) for name, entry in shard.entries.items())
-        self._shard_of: dict[str, Container] | None = {
-            name: shard for shard in shards for name in shard.entries
-        }
+        self._shards: list[Container] | None = shards
+        self._shard_of = {name: at for at, shard in enumerate(shards) for name in shard.entries}
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -74,14 +74,14 @@ class GgufFile:
 
     def raw(self, name: str) -> NDArray[np.uint8]:
         """The tensor's bytes as [..., row_bytes]: a read-only view of the file, not a copy."""
-        if self._shard_of is None:
+        if self._shards is None:
             raise ArgumentError(
                 f"{self._path} is closed. Read {name!r} inside the `with` block, or open it again."
             )
         if not isinstance(name, str):
             raise ArgumentError(f"A tensor is asked for by its name, and {name!r:.60} is not one.")
         info = self._tensors[name]
-        return self._shard_of[info.name].raw(name)
+        return self._shards[self._shard_of[info.name]].raw(name)
 
     def weight(
         self, name: str, device: Device | str | None = None, layout: str | None = None
@@ -100,12 +100,14 @@ class GgufFile:
         return made
 
     def _fingerprint(self) -> int:
-        assert self._shard_of is not None
-        return fingerprint(shard.data for shard in dict.fromkeys(self._shard_of.values()))
+        """Of the headers whole, since one changed key makes another model."""
+        assert self._shards is not None
+        headers = np.array([zlib.crc32(shard.header.data) for shard in self._shards], np.uint32)
+        return fingerprint([headers, *(shard.data for shard in self._shards)])
 
     def close(self) -> None:
         """Lets go of the file, which is unmapped as soon as no view from `raw` is left."""
-        self._shard_of = None
+        self._shards = None
 
     def __enter__(self) -> Self:
         return self
@@ -114,5 +116,5 @@ class GgufFile:
         self.close()
 
     def __repr__(self) -> str:
-        state = "closed" if self._shard_of is None else "open"
+        state = "closed" if self._shards is None else "open"
         return f"<GgufFile {str(self._path)!r}, {len(self._tensors)} tensors, {state}>"

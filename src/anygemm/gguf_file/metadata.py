@@ -1,6 +1,7 @@
 """The header's keys and values. Arrays are checked at once, and decoded on first access."""
 
 import struct
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,7 @@ class _EncodedArray:
     path: Path
 
     def decode(self) -> list[Any]:
-        return _read_array(Cursor(self.data, self.path), "an array")
+        return _read_array(Cursor(self.data, self.path, Counter()), "an array")
 
 
 class Metadata(Mapping[str, Any]):
@@ -76,8 +77,8 @@ def _read_type(cursor: Cursor, what: str) -> int:
 
 def _read_array_head(cursor: Cursor, what: str) -> tuple[int, int]:
     value_type = _read_type(cursor, what)
-    count = cursor.check(cursor.u64(what), limits.MAX_ARRAY_LENGTH, f"the length of {what}")
-    return value_type, count
+    count = cursor.check(cursor.u64(what), limits.MAX_ITEMS, f"the length of {what}")
+    return value_type, cursor.count(count, limits.MAX_ITEMS, "the number of items in arrays")
 
 
 def _skip_array(cursor: Cursor, what: str, depth: int) -> None:
@@ -87,7 +88,7 @@ def _skip_array(cursor: Cursor, what: str, depth: int) -> None:
     if value_type == _STRING:
         cursor.skip_strings(count, limits.MAX_STRING_BYTES, what)
     elif value_type == _ARRAY:
-        for _ in range(count):
+        for _ in range(cursor.count(count, limits.MAX_INNER_ARRAYS, "the number of inner arrays")):
             _skip_array(cursor, what, depth + 1)
     else:
         cursor.skip(struct.calcsize(f"<{count}{_NUMBERS[value_type]}"), what)

@@ -1,6 +1,7 @@
 """Finds the other shards of a split model from any one, and checks that they belong together."""
 
 import re
+from collections import Counter
 from pathlib import Path
 
 from anygemm.core.errors import FormatError, MissingFileError
@@ -13,13 +14,14 @@ _SHARD_NAME = re.compile(r"(.*)-([0-9]{5})(-of-([0-9]{5})\.gguf)", re.IGNORECASE
 
 def read_shards(path: Path) -> list[Container]:
     """Every file of the model at `path`, in order. The first holds the model's metadata."""
-    opened = read_container(path)
+    totals = Counter[str]()
+    opened = read_container(path, totals)
     number, count = _place(opened)
     if count <= 1:
         return [opened]
     paths = _shard_paths(path, number, count)
     _require_present(path, paths)
-    shards = [opened if each == path else read_container(each) for each in paths]
+    shards = [opened if each == path else read_container(each, totals) for each in paths]
     _check_one_model(shards)
     return shards
 
