@@ -213,6 +213,7 @@ def test_the_end_of_the_context(load):
         ("Q", {"temperature": "hot"}, "temperature"),
         ("Q", {"top_k": 0.9}, "top_k"),
         ("Q", {"top_p": 0}, "top_p"),
+        ([{"role": "user", "content": "a\udcff"}], {}, "character 1 is"),
     ],
 )
 def test_bad_arguments_are_refused_before_the_first_read(load, prompt, options, message):

@@ -186,6 +186,7 @@ def test_a_tied_table_is_uploaded_once_and_close_frees_everything(load):
         ({"tensors": {"blk.0.ffn_up.bias": np.ones(96, "f4")}}, "leave out.*ffn_up.bias"),
         ({"context": 513}, "trained on 512"),
         ({"context": 0}, "positive number"),
+        ({"tensors": {"token_embd.weight": np.ones((), np.float32)}}, r"has shape \(\)"),
     ],
 )
 def test_refused_before_any_upload(load, options, message):

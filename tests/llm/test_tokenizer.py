@@ -61,6 +61,13 @@ def test_pieces_spell_the_text(metadata):
     check()
 
 
+def test_pieces_whose_merges_would_take_gigabytes_are_refused():
+    pieces = ["<unk>", "<s>", "</s>", *("a" * length for length in range(1, 4000))]
+    metadata = {"model": "llama", "tokens": pieces, "scores": [0.0] * len(pieces)}
+    with pytest.raises(ag.Error, match="far longer"):
+        build({f"tokenizer.ggml.{name}": value for name, value in metadata.items()})
+
+
 def test_a_file_without_token_types():
     metadata = sentencepiece()
     expected = tokens(metadata, "the 🙂</s><|im_end|>")
@@ -76,6 +83,7 @@ def test_a_file_without_token_types():
         ("pre", 3, "damaged: tokenizer.ggml.pre is 3"),
         ("tokens", [1, 2], "tokens is missing or has the wrong type"),
         ("tokens", [], "no tokens"),
+        ("tokens", ["a" * 70_000], "token of 70,000 characters"),
         ("merges", None, "merges is missing"),
         ("token_type", [1], "has 1 entries"),
         ("eos_token_id", 10**6, "eos_token_id is 1000000"),

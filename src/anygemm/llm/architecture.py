@@ -79,7 +79,7 @@ def read_architecture(file: GgufFile) -> Architecture:
         width,
         keys.count("feed_forward_length"),
         heads,
-        file.tensors["token_embd.weight"].shape[0],
+        next(iter(file.tensors["token_embd.weight"].shape), 0),  # its shape is checked below
         trained,
         keys.real("attention.layer_norm_rms_epsilon"),
         keys.real("rope.freq_base", 1e4),

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from anygemm.core.errors import ArgumentError, FormatError
 from anygemm.llm.extra import require
+from anygemm.llm.tokenizer import check_text
 from anygemm.llm.vocabulary import Vocabulary
 
 Messages = Sequence[Mapping[str, Any]]
@@ -76,6 +77,7 @@ def check_messages(messages: object) -> None:
                 f"A message has a str role and a str content, as in {example}, and this is "
                 f"{message!r:.60}.{hint}"
             )
+        check_text(message["content"])  # now, so that a fault's place is not the template's
 
 
 def _refuse(reason: object) -> NoReturn:

@@ -9,6 +9,8 @@ from anygemm.llm.extra import require
 from anygemm.llm.families import FAMILIES, Family
 from anygemm.llm.vocabulary import SPACE_MARK, Kind, Vocabulary, damaged
 
+_MOST_SQUARED_LENGTHS = 1 << 28  # what finding merges costs; 256k pieces of 8 characters are 2**24
+
 
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -29,7 +31,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids, after a BOS if the model takes one and the text does not start with it."""
-        _check_text(text)
+        check_text(text)
         ids: list[int] = []
         for place, part in enumerate(self._at_special.split(text)):
             if place % 2:
@@ -46,7 +48,7 @@ class Tokenizer:
         return list(self._pipeline.encode(text).ids)
 
 
-def _check_text(text: object) -> None:
+def check_text(text: object) -> None:
     if not isinstance(text, str):
         raise ArgumentError(f"Only a str can be tokenised, and this is {text!r:.60}.")
     try:
@@ -99,6 +101,8 @@ def _sentencepiece_model(vocabulary: Vocabulary) -> dict[str, Any]:
     """SentencePiece joins the neighbours whose union scores best, so any split is a merge."""
     scores = vocabulary.array("scores", (float, int), len(vocabulary.tokens))
     pieces = vocabulary.ids_of_kind(Kind.NORMAL)
+    if sum(len(piece) ** 2 for piece in pieces) > _MOST_SQUARED_LENGTHS:
+        raise damaged("its pieces are far longer than any real model's")
     merges = [
         (token[:cut], token[cut:])
         for token in pieces

@@ -8,6 +8,7 @@ from typing import Any
 from anygemm.core.errors import FormatError
 
 SPACE_MARK = "▁"  # SentencePiece's spelling of a space
+_LONGEST_TOKEN = 4096  # characters; real ones reach about a thousand, and `tokenizers` has a limit
 
 # Files often declare only one of the tokens that end an answer, so these also count by name.
 _ENDINGS = frozenset(
@@ -69,6 +70,10 @@ class Vocabulary:
         self.tokens: list[str] = self.array("tokens", str)
         if not self.tokens:
             raise damaged("it has no tokens")
+        if (longest := max(map(len, self.tokens))) > _LONGEST_TOKEN:
+            raise damaged(
+                f"a token of {longest:,} characters passes the limit of {_LONGEST_TOKEN:,}"
+            )
 
         self.bos = self._id("bos", None if self.byte_level else 1)
         self.eos = self._id("eos", None if self.byte_level else 2)
