@@ -83,6 +83,19 @@ def test_a_closed_pipe_is_quiet(model, flags):
         assert spawn("inspect", model, *flags, stdout=closed).stderr == ""
 
 
+def test_a_full_disk_under_the_output_is_one_line(model):
+    with open("/dev/full", "w") as full:
+        done = spawn("inspect", model, "--json", stdout=full)
+    assert done.returncode == 1
+    assert done.stderr.count("\n") == 1 and "No space left" in done.stderr
+
+
+def test_streams_that_the_shell_closed(model):
+    script = '"$0" -m anygemm inspect "$1" <&- >&-'
+    done = subprocess.run(["sh", "-c", script, sys.executable, model], capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
 def test_without_a_driver_the_demo_warns_once(tmp_path):
     done = spawn("demo", "--json", VK_DRIVER_FILES=str(tmp_path / "none.json"))
     assert done.returncode == 0 and json.loads(done.stdout)["result"]["accurate"]

@@ -1,6 +1,7 @@
 """The command line: it parses arguments, calls the layers below and prints what they return."""
 
 import io
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -12,6 +13,9 @@ _INTERRUPTED = 130  # as a shell reports SIGINT
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs one command and exits."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # the shell closed it
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a file's text may not fit the locale
@@ -34,4 +38,7 @@ def _run(arguments: Sequence[str] | None) -> None:
             tell(f"error: {error}")
         except MemoryError:
             tell("error: The host is out of memory. Use smaller sizes.")
+        except OSError as error:  # a file's own faults are an `Error` by now
+            tell(f"error: {error}. Check the disk, and where the shell sends input and output.")
+            sys.stdout = None  # else what it still holds fails again at exit
     sys.exit(1)
