@@ -32,6 +32,7 @@ class Dispatch:
     buffers: Mapping[str, Extent]
     params: Mapping[str, int]
     grid: tuple[int, int, int]
+    work: int = 0  # its time in multiply-adds, where no `Problem` tells that
 
 
 @dataclass(frozen=True)

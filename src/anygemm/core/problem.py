@@ -10,6 +10,12 @@ ERROR_BOUNDS: dict[Precision, float] = {"f32": 1e-5, "f16": 1e-3, "int8": 1e-2}
 """The most that ‖y − y64‖ / ‖y64‖ may be."""
 LEAST_TOKENS = 16
 """Fewer take about as long, since the weights must still be read."""
+_LEAST_TILE = 32, 64
+
+
+def dense_work(m: int, n: int, k: int) -> int:
+    """The unused part of a tile takes as long as the rest."""
+    return max(m, _LEAST_TILE[0]) * max(n, _LEAST_TILE[1]) * k
 
 
 class Strided(NamedTuple):
@@ -124,7 +130,9 @@ class Problem(NamedTuple):
     @property
     def work(self) -> int:
         """Multiply-adds, as a measure of its time."""
-        work = max(self.m, LEAST_TOKENS) * self.w.n * self.w.k
+        if isinstance(self.w, Stored):
+            return max(self.m, LEAST_TOKENS) * self.w.n * self.w.k
+        work = dense_work(self.m, self.w.n, self.w.k)
         return work * prod(axis.size for axis in self.batch) if self.batch else work
 
     @property

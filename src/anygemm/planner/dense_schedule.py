@@ -10,7 +10,15 @@ import numpy as np
 from anygemm.core.caps import Caps
 from anygemm.core.errors import SizeError
 from anygemm.core.plan import Dispatch, Extent
-from anygemm.core.problem import ITEM_BYTES, MOST_BATCH_AXES, BatchAxis, Dense, Problem, Strided
+from anygemm.core.problem import (
+    ITEM_BYTES,
+    MOST_BATCH_AXES,
+    BatchAxis,
+    Dense,
+    Problem,
+    Strided,
+    dense_work,
+)
 from anygemm.kernels.add_splits import AddSplits
 from anygemm.kernels.base import Product
 from anygemm.kernels.dense.base import ONE_BITS, DenseKernel, DenseOperands
@@ -25,6 +33,7 @@ _ROLES = ("outer", "inner", "row", "column")
 _ENDING = ("bias", "residual", "y")  # the operands of the pass that writes the result
 _OWN_AXES = {"x": ("m", "k"), "w": ("n", "k"), **dict.fromkeys(_ENDING, ("m", "n"))}
 _GRAIN = 8  # a piece that is a multiple of this keeps the next one's loads aligned
+_ONE_WORKGROUP = {"outer": 1, "inner": 1, "m": 128, "n": 128}  # cutting further saves no time
 
 Box = Mapping[str, range]
 
@@ -117,8 +126,10 @@ class DenseSchedule:
             return "n"
         if piece["outer"] * piece["inner"] * self._box_splits > caps.max_grid:
             return self._largest(_AXES[:2])
-        if prod(piece.values()) > submission_work(caps) and max(piece[a] for a in _AXES[:4]) > 128:
-            return self._largest(_AXES[:4])
+        each = dense_work(piece["m"], piece["n"], piece["k"])
+        if piece["outer"] * piece["inner"] * each > submission_work(caps):
+            wide = [axis for axis, least in _ONE_WORKGROUP.items() if piece[axis] > least]
+            return self._largest(wide or ["k"])
         if self.scratch_bytes > min(binding_room(caps), MOST_SCRATCH_BYTES):
             return self._largest(_AXES[:4])
         return None

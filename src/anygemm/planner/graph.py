@@ -6,6 +6,7 @@ they pass a limit. The result is "y", and the others are "x0" and on.
 
 import struct
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
@@ -18,11 +19,13 @@ from anygemm.kernels.graph.gather import Gather
 from anygemm.kernels.graph.pool import Pool, Slide
 from anygemm.kernels.graph.rows import REDUCTIONS, RowKind, Rows
 from anygemm.kernels.graph.terms import Term
+from anygemm.planner.rules import submission_work
 from anygemm.planner.windows import binding_room
 
 _SPARE_PARAMS = 3  # for a kernel's own use, beside sizes, offsets and strides
 _MOST_OPERANDS = 6  # leaves parameters for three axes
 _USUAL_TURNS, _MOST_TURNS = 4, 16  # loads of a row that an invocation holds in registers
+_ELEMENT_WORK = 16  # multiply-adds that take as long as reading an element
 
 Shape = tuple[int, ...]
 
@@ -107,8 +110,14 @@ def plan_pool(
     shader = Pool(averages, counts_padding, slides, Access(x.dtype), Access(y.dtype), _halves(caps))
     params = {"x_size0": image[0], "x_size1": image[1]}
     params |= {"x0_stride2": x.strides[2], "x0_step": x.strides[3]}
+    each = prod(slide.taps for slide in slides) * _ELEMENT_WORK
+    most = max(submission_work(caps) // (each * INVOCATIONS), 1) * INVOCATIONS
     for sizes, piece in _pieces(shape, (y, planes), 2, caps):
-        yield _dispatch(shader, sizes, piece, sizes, params, caps)
+        params |= {f"size{axis}": size for axis, size in enumerate(sizes)}
+        for first in range(0, prod(sizes), most):
+            count = min(most, prod(sizes) - first)
+            part = _dispatch(shader, sizes, piece, (count,), {**params, "first": first}, caps)
+            yield replace(part, work=count * each)
 
 
 def _halves(caps: Caps) -> Halves:
@@ -216,4 +225,5 @@ def _dispatch(
         params[f"{name}_offset"] = operand.offset - start // ELEMENT_BYTES[operand.dtype]
         params |= {f"{name}_stride{axis}": it for axis, it in enumerate(operand.strides[:-1])}
         params[f"{name}_step"] = operand.strides[-1]
-    return Dispatch(shader, buffers, {**params, **own}, (width, height, 1))
+    grid, work = (width, height, 1), prod(shape) * _ELEMENT_WORK
+    return Dispatch(shader, buffers, {**params, **own}, grid, work)

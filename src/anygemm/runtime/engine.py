@@ -50,7 +50,7 @@ class Capture:
     batch_work: int = 0
 
     def add(self, launches: Sequence[Launch], memory: Iterable[Allocation], work: int) -> None:
-        if not self.batches or self.batch_work >= self.most_work:
+        if not self.batches or self.batch_work + work > self.most_work:
             self.batches.append([])
             self.batch_work = 0
         self.batches[-1] += launches
@@ -257,19 +257,25 @@ class Engine:
             self._queue(launches, operands, LEAST_TOKENS * lookup.m * lookup.w.k)
 
     def dispatch(self, dispatches: Iterable[Dispatch], operands: Mapping[str, Allocation]) -> None:
-        """Queue or record work that is no product, and so takes little time."""
+        """Queue or record work that is no product."""
         with self:
-            self._queue(self.bind(dispatches, operands), list(operands.values()), 0)
+            for dispatch in dispatches:
+                self._queue(self.bind([dispatch], operands), [*operands.values()], dispatch.work)
 
     def _queue(self, launches: Sequence[Launch], operands: Sequence[Allocation], work: int) -> None:
         if self.captures and (capture := self.captures.get(threading.get_ident())):
             capture.add(launches, [*operands, self._scratch], work)
             return
+        if self._queued_work + work > self.submission_work:
+            self._flush()
         self.backend.run(launches)
         self._queued_work += work
         if self._queued_work >= self.submission_work:
-            self._queued_work = 0
-            self.backend.flush()
+            self._flush()
+
+    def _flush(self) -> None:
+        self._queued_work = 0
+        self.backend.flush()
 
     def _probed(self, tile: MatrixTile) -> MatrixTile:
         assert self.caps.subgroup_size

@@ -14,7 +14,7 @@ from anygemm.kernels.graph.access import (
     workgroup_number,
 )
 from anygemm.kernels.graph.functions import INFINITY, from_bits, larger
-from anygemm.lang import Builder, Program, Value, Var, f32, loop, select, typed, when
+from anygemm.lang import Builder, Program, Value, Var, f32, loop, maximum, select, typed, when
 
 _MOST_UNROLLED = 7  # taps of a window's row, whose loads are then in flight together
 
@@ -47,7 +47,7 @@ class Pool:
             y = Port(b, "y", self.output, self.halves, writable=True)
             number = workgroup_number(b) * INVOCATIONS + b.invocation
             with when(number < b.param("count")):
-                *indices, column = unravel(b, number, 4)
+                *indices, column = unravel(b, b.param("first") + number, 4)
                 y.write(y.row(indices), column, [self._window(b, x, [*indices, column])])
         return b.program
 
@@ -65,7 +65,8 @@ class Pool:
                     counted.value += select(row_counts & counts, typed(1.0, f32), 0.0)
                 else:
                     total.value = larger(total.value, value)
-        return total.value / counted.value if self.averages else total.value
+        # A dilated window may cover only padding.
+        return total.value / maximum(counted.value, 1.0) if self.averages else total.value
 
     def _place(self, b: Builder, axis: int, index: Value, tap: Value | int) -> tuple[Value, ...]:
         """A safe index in x, whether the tap is inside x, and whether a mean counts it."""
