@@ -1,9 +1,11 @@
-"""Measure what surrounds a product: upload speed, device memory, and the host time of a call.
+"""Measure what surrounds a product: the import, uploads, device memory, and a call's host time.
 
 python -m benchmarks.host_costs
 """
 
 import argparse
+import subprocess
+import sys
 import time
 from statistics import median
 
@@ -11,6 +13,12 @@ import numpy as np
 
 import anygemm as ag
 from anygemm.formats import FORMATS
+
+
+def import_seconds() -> float:
+    """In a fresh process, with NumPy's share."""
+    source = "from time import perf_counter as now; at = now(); import anygemm; print(now() - at)"
+    return median(float(subprocess.check_output([sys.executable, "-c", source])) for _ in range(9))
 
 
 def upload_seconds(raw: np.ndarray, format: str, shape: tuple[int, int]) -> float:
@@ -42,6 +50,7 @@ def main() -> None:
     parser.add_argument("--k", type=int, default=14336)
     args = parser.parse_args()
     rng, shape = np.random.default_rng(0), (args.n, args.k)
+    print(f"import anygemm: {import_seconds():.2f} s")
     print(ag.device().name)
     for format in ("Q4_K", "Q5_K", "Q6_K"):
         raw = FORMATS[format].random_rows(rng, *shape)

@@ -7,6 +7,7 @@ The session travels as a recipe, and each worker opens it on its own device, so 
 model at the same path. If a worker dies, Dask gives its batches to another.
 """
 
+import codecs
 import json
 import sys
 from pathlib import Path
@@ -35,7 +36,10 @@ def embed(session, texts):
 def tokenized(corpus, tokenizer_file):
     settings = json.loads(Path(tokenizer_file).read_bytes()) | {"padding": None}
     tokenizer = Tokenizer.from_str(json.dumps(settings)).compile()
-    lines = Path(corpus).read_text("utf-8-sig").removesuffix("\n").split("\n")
+    with open(corpus, "rb") as file:
+        is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    text = Path(corpus).read_text("utf-16" if is_wide else "utf-8-sig")
+    lines = text.removesuffix("\n").split("\n")
     return [list(tokenizer.encode(line).ids)[:MOST_TOKENS] for line in lines]
 
 

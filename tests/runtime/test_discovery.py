@@ -141,6 +141,14 @@ def test_importing_opens_no_device():
     assert python(source).strip() == "['anygemm.backends.base']"
 
 
+def test_importing_loads_no_slow_package():
+    source = """
+        import sys
+        print({"gguf", "wgpu", "rich", "typer", "onnx", "torch", "matplotlib"} & set(sys.modules))
+    """
+    assert python(source).strip() == "set()"
+
+
 def test_with_no_driver_the_simulator_serves_with_one_warning(tmp_path):
     source = """
         import warnings
