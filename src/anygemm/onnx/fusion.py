@@ -7,7 +7,7 @@ import numpy as np
 from anygemm.core.caps import Caps
 from anygemm.kernels.graph.terms import Call, Number, Read, Term, parts, sources
 from anygemm.kernels.parts.output import ACTIVATIONS
-from anygemm.onnx.graph import DType, Shape
+from anygemm.onnx.graph import F16, F32, I32, TYPES, DType, Node, Shape
 from anygemm.onnx.steps import MatmulStep, ProductStep, RowsStep, Step
 from anygemm.onnx.values import Lazy, Placed, with_views
 from anygemm.ops import fused
@@ -16,6 +16,11 @@ from anygemm.runtime.views import View
 
 _MOST_PARTS_AFTER_ROWS = 16
 _SCALE_RANGE = 2.0**-20, 2.0**20  # a few of these multiplied stay far inside f32
+_JUMPING = (
+    *("Floor", "Ceil", "Cast", "CastLike"),
+    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
+)
+_FORGIVING = ("Softmax", "LogSoftmax", "Shape", "Size")  # inexact anyway, or blind to values
 
 
 def join(
@@ -42,6 +47,19 @@ def join(
             own.producer = None
             return step
     return None
+
+
+def exact_dividends(nodes: Sequence[Node]) -> set[str]:
+    """The values whose Div must stay a division, since a rounding or a comparison follows.
+
+    As an alpha it would multiply, and 41 × (1 / 41) falls short of 1.
+    """
+    exact: set[str] = set()
+    for node in reversed(nodes):
+        jumps = node.operator in _JUMPING and TYPES.get(node.get("to"), I32) not in (F32, F16)
+        if jumps or (node.operator not in _FORGIVING and exact.intersection(node.outputs)):
+            exact.update(filter(None, node.inputs))
+    return {it.inputs[0] for it in nodes if it.operator == "Div" and it.outputs[0] in exact}
 
 
 def scale_of(term: Term) -> float | None:

@@ -10,7 +10,7 @@ from anygemm.core.caps import Caps
 from anygemm.core.errors import ArgumentError
 from anygemm.kernels.graph.terms import Call, Number, Read, Term
 from anygemm.onnx.builder import Builder
-from anygemm.onnx.fusion import scale_of
+from anygemm.onnx.fusion import exact_dividends, scale_of
 from anygemm.onnx.graph import Array, Graph, Node, Shape, needed
 from anygemm.onnx.limits import HostBudget, check_shape
 from anygemm.onnx.operators import FUSED, OPERATORS
@@ -49,7 +49,7 @@ def trace(
 
     budget = HostBudget(graph.constants.values())
     nodes = needed(graph.nodes, outputs)
-    readers = Counter(outputs)
+    readers, dividends = Counter(outputs), exact_dividends(nodes)
     readers.update(it for node in nodes if _TABLE[node.operator].reads_values for it in node.inputs)
     for node in nodes:
         for name, value in zip(
@@ -59,6 +59,8 @@ def trace(
                 value.producer = None
                 if not _is_free(value.term):
                     g.place(value)
+            elif isinstance(value, Lazy) and name in dividends:
+                value.producer = None
             values[name] = value
 
     results = {name: _finished(g, name, values[name]) for name in dict.fromkeys(outputs)}

@@ -9,6 +9,7 @@ from anygemm.lang import Value, exp, f32, fma, i32, inverse_sqrt, maximum, selec
 from anygemm.lang.halves import narrow, widen
 
 INFINITY, NAN = 0x7F800000, 0x7FC00000
+_POWER_BITS = 6  # of a whole exponent that is multiplied out; the error grows with the exponent
 
 
 def from_bits(bits: int) -> Value:
@@ -68,19 +69,52 @@ def _floor(x: Value) -> Value:
     return select(fractional, select(x < whole, whole - 1.0, whole), x)
 
 
+def _to_integer(x: Value) -> Value:
+    """Saturates, and gives 0 for NaN. Each back end has a rule of its own for those."""
+    if not x.type.is_float:
+        return x.to(i32)
+    fits = x.bitcast(u32) & 0x7FFFFFFF < 0x4F000000  # the bits of 2³¹
+    limit = x.bitcast(i32) >> 31 ^ 0x7FFFFFFF
+    return select(fits, select(fits, x, 0.0).to(i32), select(_is_nan(x), 0, limit))
+
+
+def _split(x: Value) -> tuple[Value, Value]:
+    """A positive x as m × 2^e, with m from √½ to √2. By its bits: a device may flush subnormals."""
+    bits = x.bitcast(i32)
+    subnormal = bits < 1 << 23
+    bits = select(subnormal, bits.to(f32).bitcast(i32) - (149 << 23), bits)
+    exponent = bits - 0x3F3504F3 >> 23  # the bits of √½
+    return (bits - (exponent << 23)).bitcast(f32), exponent
+
+
+def _shifted(x: Value, exponent: Value) -> Value:
+    """x × 2^exponent, if both that and x are normal."""
+    return (x.bitcast(i32) + (exponent << 23)).bitcast(f32)
+
+
+def _with_edges(x: Value, result: Value, at_zero: Value) -> Value:
+    """Completes a function of positive numbers that grows without bound."""
+    bits = x.bitcast(i32)
+    result = select(bits < 0, from_bits(NAN), select(bits < INFINITY, result, x))
+    return select((bits << 1).eq(0), at_zero, result)
+
+
 def _sqrt(x: Value) -> Value:
-    return select(x.eq(0.0) | x.bitcast(u32).eq(INFINITY), x, x * inverse_sqrt(x))
+    """A step of Newton's method makes the root of a square exact."""
+    mantissa, exponent = _split(x)
+    square = _shifted(mantissa, exponent & 1)
+    inverse = inverse_sqrt(square)
+    root = square * inverse
+    root = fma(fma(-root, root, square), inverse * 0.5, root)
+    return _with_edges(x, _shifted(root, exponent >> 1), x)
 
 
 def _log(x: Value) -> Value:
-    """x is m × 2^e with m near 1, and log m is 2 atanh((m − 1) / (m + 1))."""
-    bits = x.bitcast(i32)
-    exponent = bits - 0x3F3504F3 >> 23  # the bits of √½
-    mantissa = (bits - (exponent << 23)).bitcast(f32)
+    """log m is 2 atanh((m − 1) / (m + 1))."""
+    mantissa, exponent = _split(x)
     s = (mantissa - 1.0) / (mantissa + 1.0)
     series = s * _polynomial(s * s, [2 / odd for odd in (1, 3, 5, 7, 9)])
-    result = select(bits < INFINITY, fma(exponent.to(f32), math.log(2), series), x)
-    return select(x.eq(0.0), -from_bits(INFINITY), select(bits < 0, from_bits(NAN), result))
+    return _with_edges(x, fma(exponent.to(f32), math.log(2), series), -from_bits(INFINITY))
 
 
 def log_of_one_plus(x: Value) -> Value:
@@ -88,11 +122,23 @@ def log_of_one_plus(x: Value) -> Value:
     return select(abs(x) < 1 / 16, near, _log(x + 1.0))
 
 
+def _whole_power(x: Value, count: Value) -> Value:
+    result = typed(1.0, f32)
+    for bit in range(_POWER_BITS):
+        result = select((count & 1 << bit).ne(0), result * x, result)
+        x = x * x
+    return result
+
+
 def _power(x: Value, y: Value) -> Value:
-    size = exp(y * _log(abs(x)))
-    signed = select(_floor(y * 0.5).eq(y * 0.5), size, -size)
-    result = select(x < 0.0, select(_floor(y).eq(y), signed, from_bits(NAN)), size)
-    return select(y.eq(0.0) | x.eq(1.0), 1.0, result)
+    """Small whole exponents are multiplied out, since exp(2 log 10) falls short of 100."""
+    size = select(abs(x).eq(1.0), 1.0, exp(y * _log(abs(x))))
+    odd = (y - _floor(y * 0.5) * 2.0).eq(1.0)
+    signed = select(odd & (x.bitcast(i32) < 0), -size, size)
+    result = select(x < 0.0, select(_floor(y).eq(y), signed, from_bits(NAN)), signed)
+    count = select(abs(y) < 2.0**_POWER_BITS, abs(y), 0.0).to(i32)
+    whole = _whole_power(select(y < 0.0, typed(1.0, f32) / x, x), count)
+    return select(count.to(f32).eq(abs(y)) | x.eq(1.0), whole, result)
 
 
 def _tanh(x: Value) -> Value:
@@ -146,6 +192,6 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "where": lambda condition, a, b: select(condition.ne(0), a, b),
     "to_f32": lambda x: x.to(f32),
     "to_f16": lambda x: widen(narrow(x.to(f32)), keeps_subnormals=False)[0],
-    "to_i32": lambda x: x.to(i32),
+    "to_i32": _to_integer,
     "to_bool": lambda x: _truth(x.ne(0)),
 }

@@ -70,12 +70,13 @@ class Rows:
     def program(self) -> Program:
         with Builder(self.name, INVOCATIONS, f16_subnormals=self.halves.subnormals) as b:
             row = _Row(b, self)
-            share = typed(1.0, f32) / b.param("length").to(f32)
+            length = b.param("length").to(f32)
             if self.kind == "mean":
-                row.write_one(row.joined("sum") * share)
+                row.write_one(row.joined("sum") / length)  # 41 × (1 / 41) falls short of 1
             elif self.kind in REDUCTIONS:
                 row.write_one(row.joined(self.kind))
             elif self.kind == "norm":
+                share = typed(1.0, f32) / length
                 mean = row.joined("sum") * share
                 variance = row.joined("sum", lambda x: (x - mean) * (x - mean)) * share
                 scale = inverse_sqrt(variance + b.param("epsilon").bitcast(f32))

@@ -47,11 +47,18 @@ def compute(g: Builder, function: str, *values: Value, dtype: DType | None = Non
     return g.apply(function, *values, dtype=dtype)
 
 
+def _saturated(floats: Array, dtype: DType) -> Array:
+    """As on the device. What NumPy gives out of range depends on the processor."""
+    wide, limits = np.nan_to_num(floats.astype(np.float64)), np.iinfo(dtype)
+    return np.where(wide >= limits.max, limits.max, np.maximum(wide, limits.min).astype(dtype))
+
+
 def cast(g: Builder, x: Value, dtype: DType) -> Value:
     if x.dtype == dtype:
         return x
     if arrays := foldable(x.size, x):
-        return arrays[0].astype(dtype)
+        rounds = x.dtype.kind == "f" and dtype.kind == "i"
+        return _saturated(arrays[0], dtype) if rounds else arrays[0].astype(dtype)
     function = {F32: "to_f32", F16: "to_f16", BOOL: "to_bool"}.get(dtype, "to_i32")
     return g.apply(function, x, dtype=dtype)
 
@@ -65,6 +72,8 @@ def _simple(function: str, kinds: str, dtype: DType | None = None) -> Operator:
 
 def _of_many(function: str) -> Operator:
     def trace(g: Builder, node: Node, *values: Value) -> Value:
+        if all(it.dtype == F16 and not isinstance(it, Lazy) for it in values):  # to round once
+            return cast(g, trace(g, node, *(cast(g, it, F32) for it in values)), F16)
         return reduce(lambda a, b: compute(g, function, a, b), values)
 
     return Operator(trace, kinds="fi", folds=True)

@@ -15,9 +15,10 @@ from anygemm.onnx.operators.elementwise import cast, compute, shared
 from anygemm.onnx.steps import RowsStep
 from anygemm.onnx.values import Lazy, Placed, Value, integers
 
+# NumPy would sum floats in their own type, in which 2048 + 1 is 2048 for f16.
 _ON_HOST: dict[str, Callable[..., Any]] = {
-    "sum": np.sum,
-    "mean": np.mean,
+    "sum": lambda x, axes: np.sum(x, axes, np.float64 if x.dtype.kind == "f" else None),
+    "mean": lambda x, axes: np.mean(x, axes, np.float64),
     "max": np.max,
     "min": np.min,
 }
@@ -40,7 +41,7 @@ def _reduced(g: Builder, how: RowKind, x: Value, axes: Sequence[int]) -> Value:
     if not x.size:
         return np.broadcast_to(_of_nothing(how, x), shape)
     if arrays := foldable(x.size, x):
-        return np.asarray(_ON_HOST[how](arrays[0], tuple(axes), keepdims=True), x.dtype)
+        return np.asarray(_ON_HOST[how](arrays[0], tuple(axes))).astype(x.dtype).reshape(shape)
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     outer = tuple(x.shape[axis] for axis in kept)
     moved = g.rearranged(x, lambda view: view.permuted(*kept, *sorted(axes)))
