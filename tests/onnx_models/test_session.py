@@ -1,5 +1,6 @@
 """The interface: feeds, transfers, the cache of recordings, and refusals."""
 
+import pickle
 import subprocess
 import sys
 from functools import partial
@@ -10,6 +11,7 @@ import pytest
 
 import anygemm as ag
 from anygemm.onnx import InferenceSession
+from anygemm.onnx.files import read_feeds
 from tests.onnx_models.graphs import detector, encoder, expected, model, normal, tokens
 
 DEVICE = "sim:minimal"
@@ -116,6 +118,53 @@ def test_an_overflow_of_f16_is_reported():
 def test_bad_feeds_are_refused(change, message):
     with pytest.raises(ag.Error, match=message):
         InferenceSession(encoder(), DEVICE).run(None, tokens(1, 3) | change)
+
+
+@pytest.mark.parametrize(
+    ("kind", "numbers"), [("int32", [2**40]), ("int32", [np.array(-(2**40))]), ("int64", [2**63])]
+)
+def test_a_list_must_fit_its_type(kind, numbers):
+    session = InferenceSession(model(f"({kind}[1] x) => ({kind}[1] y)", "y = Neg(x)"), DEVICE)
+    with pytest.raises(ag.Error, match="pass that range"):
+        session.run(None, {"x": numbers})
+
+
+@pytest.mark.filterwarnings("ignore")  # NumPy's, about odd headers
+@pytest.mark.parametrize(("name", "save"), [("x.npy", np.save), ("x.npz", np.savez_compressed)])
+def test_damaged_feed_files_give_our_errors(tmp_path, name, save):
+    path = tmp_path / name
+    save(path, normal(20))
+    sound, refused = path.read_bytes(), 0
+    for at in range(len(sound)):
+        for byte in (b"(", b"\xff"):
+            path.write_bytes(sound[:at] + byte + sound[at + 1 :])
+            try:
+                read_feeds([str(path)], ["x"])
+            except ag.Error:
+                refused += 1
+    assert refused > 100
+
+
+@pytest.mark.parametrize(
+    ("body", "one", "other"),
+    [
+        ("c = Constant<value=float[1] {{{}}}>()  y = Mul(x, c)", 1, 5),
+        ("y = LeakyRelu<alpha={}>(x)", 0.1, 0.9),
+        ("a = Abs(x)  y = Sub({})", "x, a", "a, x"),
+    ],
+)
+def test_a_pickle_notices_another_model_at_its_path(tmp_path, body, one, other):
+    path, feeds = tmp_path / "model.onnx", {"x": normal(2)}
+    unused = " ".join(f"n{i} = Neg(x)" for i in range(2000))  # too many for samples to cover
+    first, second = (
+        model("(float[2] x) => (float[2] y)", f"{unused} {body.format(it)}") for it in (one, other)
+    )
+    path.write_bytes(first)
+    pickled = pickle.dumps(InferenceSession(path, DEVICE))
+    np.testing.assert_allclose(pickle.loads(pickled).run(None, feeds), expected(first, feeds))
+    path.write_bytes(second)
+    with pytest.raises(ag.Error, match="is not the file that it was"):
+        pickle.loads(pickled).run(None, feeds)
 
 
 def test_bad_arguments_are_refused(tmp_path):

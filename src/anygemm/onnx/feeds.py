@@ -35,7 +35,12 @@ def _checked(given: Any, declared: NodeArg, steers: bool, engine: Engine) -> Arr
             )
         dtype = I32 if dtype == I64 else dtype
     elif isinstance(given, list) and np.can_cast(feed.dtype, dtype, "same_kind"):
-        feed = np.array(given, dtype)  # Python's numbers have no type of their own
+        wide, feed = feed, feed.astype(dtype)  # Python's numbers have no type of their own
+        if dtype.kind == "i" and not np.array_equal(wide, feed):
+            raise ArgumentError(
+                f"{what} must be {dtype}, and its numbers, from {wide.min()} to {wide.max()}, "
+                "pass that range."
+            )
     if feed.dtype != dtype:
         raise ArgumentError(f"{what} must be {dtype}, and it is {feed.dtype}. Convert it first.")
     if declared.shape is not None and (

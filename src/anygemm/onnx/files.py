@@ -46,8 +46,10 @@ def _read(path: str) -> Array | dict[str, Array]:
     except FileNotFoundError:
         raise MissingFileError(f"There is no file {path}. Check the path.") from None
     except OSError as error:
-        raise UnreadableFileError(f"{path} cannot be read: {error.strerror}.") from error
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise UnreadableFileError(f"{path} cannot be read: {error.strerror or error}.") from error
+    except MemoryError as error:
+        raise FormatError(f"{path} is damaged, or too large for memory: {error}.") from error
+    except Exception as error:  # NumPy passes on those of zipfile, zlib and Python's own parser
         raise FormatError(
             f"{path} is not a .npy or .npz file of numbers. Write it with `numpy.save`."
         ) from error

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import zlib
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 
 from anygemm.core.errors import ArgumentError, OutOfMemoryError, warn_caller
 from anygemm.onnx.feeds import checked
-from anygemm.onnx.graph import Array, NodeArg, Shape
+from anygemm.onnx.graph import Array, Graph, NodeArg, Shape
 from anygemm.onnx.loading import load
 from anygemm.onnx.recorded import Recorded, Weights
 from anygemm.onnx.rewrites import rewritten
@@ -32,6 +33,23 @@ def _is_finite(array: Array) -> bool:
     return bool(summed or np.isfinite(array).all())
 
 
+def _digest(graph: Graph) -> int:
+    """Of the whole structure, and of samples of the arrays, which may be huge."""
+    arrays: list[Array] = []
+
+    def outlined(named: Mapping[str, Any]) -> dict[str, Any]:
+        found = {name: it for name, it in named.items() if isinstance(it, np.ndarray)}
+        arrays.extend(it for it in found.values() if it.dtype != object)
+        return {**named, **{name: (it.dtype.str, it.shape) for name, it in found.items()}}
+
+    nodes = [
+        (it.operator, it.opset, it.inputs, it.outputs, outlined(it.attributes))
+        for it in graph.nodes
+    ]
+    outline = ascii((nodes, outlined(graph.constants), graph.inputs, graph.outputs))
+    return zlib.crc32(outline.encode(), fingerprint(arrays))
+
+
 class InferenceSession(Reopens):
     """An ONNX model, from a path or from bytes, that runs wholly on one device.
 
@@ -50,9 +68,7 @@ class InferenceSession(Reopens):
         graph = load(path_or_bytes)
         source = path_or_bytes
         self._source = source if isinstance(source, bytes) else str(Path(source).absolute())
-        operators = np.frombuffer(" ".join(it.operator for it in graph.nodes).encode(), np.uint8)
-        numbers = [it for it in graph.constants.values() if it.dtype != object]
-        self._digest = fingerprint([operators, *numbers])
+        self._digest = _digest(graph)
         self._steering = steering_inputs(graph, Lacks())
         self._graph, self._halved = rewritten(graph), precision == "f16"
         self._device, self._lock = discovery.device(device), threading.Lock()
