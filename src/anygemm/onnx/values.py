@@ -117,4 +117,12 @@ def reshaped(view: View, shape: Shape) -> View | None:
 def integers(value: Value | None) -> list[int]:
     """The numbers in an input that its operator asks to have on the host."""
     assert not isinstance(value, Lazy)
-    return [] if value is None else [int(number) for number in np.ravel(value)]
+    if value is None or not value.size:
+        return []
+    require_integers(value, "sizes, axes and bounds")
+    return [int(number) for number in np.ravel(value)]
+
+
+def require_integers(value: Value, what: str) -> None:
+    if value.dtype.kind != "i":
+        raise ValueError(f"{what} must be integers, not {value.dtype}")

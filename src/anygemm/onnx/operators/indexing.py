@@ -11,12 +11,13 @@ from anygemm.onnx.operators.base import Operator, any_value, axis_of, one_of
 from anygemm.onnx.operators.elementwise import cast, compute
 from anygemm.onnx.operators.shapes import concatenate
 from anygemm.onnx.steps import GatherStep
-from anygemm.onnx.values import Lazy, Placed, Value, integers, is_contiguous
+from anygemm.onnx.values import Lazy, Placed, Value, integers, is_contiguous, require_integers
 from anygemm.runtime.views import View
 
 
 def _check_indices(g: Builder, indices: Value, entries: int) -> None:
     """Now if they are known, and at each run if they are an input of the model."""
+    require_integers(indices, "indices")
     if not indices.size:
         return
     if not entries:
@@ -65,6 +66,7 @@ def _gather_elements(g: Builder, node: Node, x: Value, indices: Value) -> Value:
 
 def _gather_nd(g: Builder, node: Node, x: Value, indices: Value) -> Value:
     """The axes that are indexed become one, and the indices along them one number."""
+    require_integers(indices, "indices")
     batch, count = node.get("batch_dims", 0), indices.shape[-1]
     if not 0 <= batch < indices.ndim or x.shape[:batch] != indices.shape[:batch] or not count:
         raise ValueError(f"the data and the indices do not fit, with {batch} batch axes")

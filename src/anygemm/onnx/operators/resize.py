@@ -42,14 +42,19 @@ def _resize(
     axes = [axis_of(axis, x.ndim) for axis in node.get("axes", range(x.ndim))]
     old = [x.shape[axis] for axis in axes]
     if new := integers(sizes):
-        factors = [after / before for after, before in zip(new, old, strict=True)]
+        factors = [after / max(before, 1) for after, before in zip(new, old, strict=True)]
     else:
         factors = [] if scales is None else scales.tolist()
         new = [
             int(np.float32(size) * np.float32(it)) for size, it in zip(old, factors, strict=True)
         ]
-    if not all(0 < size <= MOST_FOLDED for size in new):
-        raise ValueError(f"the new sizes {new} are not all from 1 to {MOST_FOLDED:,}")
+    if not all(0 < b <= MOST_FOLDED if a else not b for a, b in zip(old, new, strict=True)):
+        raise ValueError(
+            f"the new sizes {new} are not all from 1 to {MOST_FOLDED:,}, or 0 for an empty axis"
+        )
+    if not x.size:
+        resized = dict(enumerate(x.shape)) | dict(zip(axes, new, strict=True))
+        return np.empty(tuple(resized.values()), x.dtype)
 
     find = _PLACES[node.get("coordinate_transformation_mode", "half_pixel")]
     repeats = [1] * x.ndim

@@ -23,6 +23,10 @@ def _slides(node: Node, image: Shape, taps: Sequence[int]) -> tuple[tuple[Slide,
     if count not in (1, 2):
         raise ValueError("anygemm slides windows over one or two axes only")
     pads, ones = node.get("pads", [0] * 2 * count), [1] * count
+    if mode != "NOTSET" and any(pads):
+        raise ValueError(f"it has both auto_pad={mode} and pads")
+    if node.get("kernel_shape", list(taps)) != list(taps):
+        raise ValueError(f"its kernel_shape is not that of its filters, {list(taps)}")
     settings = taps, node.get("strides", ones), node.get("dilations", ones)
     slides, sizes = [], []
     for size, *numbers in zip(image, *settings, pads[:count], pads[count:], strict=True):
