@@ -100,11 +100,14 @@ def _with_edges(x: Value, result: Value, at_zero: Value) -> Value:
 
 
 def _sqrt(x: Value) -> Value:
-    """A step of Newton's method makes the root of a square exact."""
+    """A step of Newton's method from a root of 12 bits, which is all that a square's root has.
+
+    Such a root squares exactly, so the step is then zero even where an fma rounds twice.
+    """
     mantissa, exponent = _split(x)
     square = _shifted(mantissa, exponent & 1)
     inverse = inverse_sqrt(square)
-    root = square * inverse
+    root = ((square * inverse).bitcast(u32) + (1 << 11) & 0xFFFFF000).bitcast(f32)
     root = fma(fma(-root, root, square), inverse * 0.5, root)
     return _with_edges(x, _shifted(root, exponent >> 1), x)
 
