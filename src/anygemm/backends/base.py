@@ -50,6 +50,9 @@ class Backend(Protocol):
     def read(self, buffer: Buffer, offset: int, into: Bytes) -> None:
         """Wait for queued work, and copy from the device at any byte offset."""
 
+    def landing(self, nbytes: int) -> Bytes:
+        """A host array to `read` into often, as fast as may be. Nothing else may write it."""
+
     def compile(self, program: Program) -> Pipeline:
         """Build a program for this device."""
 

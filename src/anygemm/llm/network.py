@@ -109,10 +109,7 @@ class Network:
         """One more token for each of some sequences. This thread's next step overwrites it."""
         with self._lock:
             tokens, chunk = self._checked(ids, slots, positions, False), self._budget.chunk
-            kept = getattr(self._by_thread, "rows", ())
-            if len(kept) < len(tokens):  # fresh pages would cost more than the copy into them
-                self._by_thread.rows = np.empty((len(tokens), self.vocabulary), np.float32)
-            rows: Logits = self._by_thread.rows[: len(tokens)]
+            rows = self._step_rows(len(tokens))
             for part in (slice(at, at + chunk) for at in range(0, len(tokens), chunk)):
                 self._body(tokens[part], slots[part], positions[part], consecutive=False)
                 for slot, position in zip(slots[part], positions[part], strict=True):
@@ -123,6 +120,7 @@ class Network:
     def close(self) -> None:
         with self._lock:
             self._weights, self._caches, self._buffers, self._recordings = None, [], {}, {}
+            self._by_thread = threading.local()
             if not self._engine.closed:
                 self._scratch = self._engine.allocate(0)
                 self._engine.release_idle()
@@ -135,6 +133,15 @@ class Network:
     def _buffer(self, name: str) -> Buffer:
         self._loaded()  # a signal handler may close the model in the middle of a pass
         return self._buffers[name].buffer
+
+    def _step_rows(self, count: int) -> Logits:
+        """Kept, since fresh pages would cost more than the copy into them."""
+        if len(getattr(self._by_thread, "rows", ())) < count:
+            with self._engine:
+                landing = self._engine.backend.landing(4 * count * self.vocabulary)
+            self._by_thread.rows = landing.view(np.float32).reshape(count, self.vocabulary)
+        rows: Logits = self._by_thread.rows[:count]
+        return rows
 
     def _make_caches(self, sequences: int) -> None:
         self._caches, self._filled, self._recordings = [], [], {}

@@ -94,6 +94,9 @@ class Simulator:
     def read(self, buffer: Buffer, offset: int, into: Bytes) -> None:
         into[:] = buffer.span(offset, len(into), "read")
 
+    def landing(self, nbytes: int) -> Bytes:
+        return np.empty(nbytes, np.uint8)
+
     def compile(self, program: Program) -> Pipeline:
         self._require_open()
         with blaming(program):

@@ -51,6 +51,7 @@ DESCRIPTOR_TYPE_STORAGE_BUFFER = 7
 ERROR_DEVICE_LOST = -4
 ERROR_OUT_OF_DEVICE_MEMORY = -2
 ERROR_OUT_OF_HOST_MEMORY = -1
+EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT = 128
 FALSE = 0
 INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR = 1
 MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT = 2
@@ -495,6 +496,27 @@ class ExtensionProperties(c.Structure):
     )
 
 
+class ExternalMemoryBufferCreateInfo(Tagged):
+    __slots__ = ()
+    TAG = 1000072000
+    _fields_ = (
+        ("sType", c.c_int32),
+        ("pNext", c.c_void_p),
+        ("handleTypes", c.c_uint32),
+    )
+
+
+class ImportMemoryHostPointerInfoEXT(Tagged):
+    __slots__ = ()
+    TAG = 1000178000
+    _fields_ = (
+        ("sType", c.c_int32),
+        ("pNext", c.c_void_p),
+        ("handleType", c.c_uint32),
+        ("pHostPointer", c.c_void_p),
+    )
+
+
 class InstanceCreateInfo(Tagged):
     __slots__ = ()
     TAG = 1
@@ -555,6 +577,16 @@ class MemoryBarrier(Tagged):
     )
 
 
+class MemoryHostPointerPropertiesEXT(Tagged):
+    __slots__ = ()
+    TAG = 1000178001
+    _fields_ = (
+        ("sType", c.c_int32),
+        ("pNext", c.c_void_p),
+        ("memoryTypeBits", c.c_uint32),
+    )
+
+
 class MemoryRequirements(c.Structure):
     __slots__ = ()
     _fields_ = (
@@ -582,6 +614,16 @@ class PhysicalDeviceCooperativeMatrixPropertiesKHR(Tagged):
         ("sType", c.c_int32),
         ("pNext", c.c_void_p),
         ("cooperativeMatrixSupportedStages", c.c_uint32),
+    )
+
+
+class PhysicalDeviceExternalMemoryHostPropertiesEXT(Tagged):
+    __slots__ = ()
+    TAG = 1000178002
+    _fields_ = (
+        ("sType", c.c_int32),
+        ("pNext", c.c_void_p),
+        ("minImportedHostPointerAlignment", c.c_uint64),
     )
 
 
@@ -1354,6 +1396,7 @@ class DeviceCalls:
         self.vkGetBufferDeviceAddress: Callable[..., int] = _command(find, b"vkGetBufferDeviceAddress", c.c_uint64, c.c_void_p, c.POINTER(BufferDeviceAddressInfo))
         self.vkGetBufferMemoryRequirements: Callable[..., None] = _command(find, b"vkGetBufferMemoryRequirements", None, c.c_void_p, c.c_uint64, c.POINTER(MemoryRequirements))
         self.vkGetDeviceQueue: Callable[..., None] = _command(find, b"vkGetDeviceQueue", None, c.c_void_p, c.c_uint32, c.c_uint32, c.POINTER(c.c_void_p))
+        self.vkGetMemoryHostPointerPropertiesEXT: Callable[..., int] = _command(find, b"vkGetMemoryHostPointerPropertiesEXT", c.c_int32, c.c_void_p, c.c_uint32, c.c_void_p, c.POINTER(MemoryHostPointerPropertiesEXT))
         self.vkGetPipelineExecutablePropertiesKHR: Callable[..., int] = _command(find, b"vkGetPipelineExecutablePropertiesKHR", c.c_int32, c.c_void_p, c.POINTER(PipelineInfoKHR), c.POINTER(c.c_uint32), c.POINTER(PipelineExecutablePropertiesKHR))
         self.vkGetPipelineExecutableStatisticsKHR: Callable[..., int] = _command(find, b"vkGetPipelineExecutableStatisticsKHR", c.c_int32, c.c_void_p, c.POINTER(PipelineExecutableInfoKHR), c.POINTER(c.c_uint32), c.POINTER(PipelineExecutableStatisticKHR))
         self.vkGetQueryPoolResults: Callable[..., int] = _command(find, b"vkGetQueryPoolResults", c.c_int32, c.c_void_p, c.c_uint64, c.c_uint32, c.c_uint32, c.c_size_t, c.c_void_p, c.c_uint64, c.c_uint32)

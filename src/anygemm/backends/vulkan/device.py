@@ -9,6 +9,7 @@ from anygemm.backends.vulkan import _generated as vk
 from anygemm.backends.vulkan.conventions import array, chain, check, error_for
 from anygemm.backends.vulkan.physical import (
     DOT_PRODUCT,
+    HOST_MEMORY,
     MATRICES,
     SIZE_CONTROL,
     STATISTICS,
@@ -102,7 +103,10 @@ def _open(physical: PhysicalDevice) -> int:
         vulkanMemoryModelDeviceScope=bool(caps.tiles),
     )
     # The specification requires the portability subset to be enabled wherever it is offered.
-    extensions = sorted({*optional, b"VK_KHR_portability_subset"} & physical.extensions)
+    wanted = {*optional, b"VK_KHR_portability_subset"}
+    if physical.import_alignment:
+        wanted.add(HOST_MEMORY)
+    extensions = sorted(wanted & physical.extensions)
     queue = vk.DeviceQueueCreateInfo(
         queueFamilyIndex=physical.queue_family,
         queueCount=1,

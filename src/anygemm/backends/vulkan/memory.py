@@ -16,6 +16,8 @@ from anygemm.core.errors import ArgumentError, OutOfMemoryError, SizeError
 ALIGNMENT = 256
 """The most that Vulkan lets a device demand of a binding's offset or of a flushed range."""
 
+HOST_PAGES = vk.EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
+
 _MAX_CHUNK_BYTES = 256 << 20
 _USAGE = (
     vk.BUFFER_USAGE_STORAGE_BUFFER_BIT
@@ -29,19 +31,24 @@ def aligned(nbytes: int) -> int:
 
 
 class Allocation:
-    """One `VkBuffer` that covers one `VkDeviceMemory`."""
+    """One `VkBuffer` that covers one `VkDeviceMemory`: new, or the host's pages at an address."""
 
     def __init__(
         self,
         device: Device,
         nbytes: int,
         choose: Callable[[Sequence[heaps.MemoryType], int], heaps.MemoryType],
+        host_address: int | None = None,
     ) -> None:
         calls, doing = device.calls, f"allocating {nbytes:,} bytes"
-        addressed = device.physical.has_addresses
+        addressed = device.physical.has_addresses and not host_address
         with ExitStack() as undo:
             usage = _USAGE | (vk.BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT if addressed else 0)
             info = vk.BufferCreateInfo(size=nbytes, usage=usage)
+            external = vk.ExternalMemoryBufferCreateInfo(handleTypes=HOST_PAGES)
+            if host_address:
+                info.usage = vk.BUFFER_USAGE_TRANSFER_DST_BIT
+                chain(info, external)
             buffer = device.create(calls.vkCreateBuffer, calls.vkDestroyBuffer, info, doing)
             undo.callback(buffer.destroy)
             needs = vk.MemoryRequirements()
@@ -51,8 +58,14 @@ class Allocation:
                 allocationSize=needs.size, memoryTypeIndex=self.type.number
             )
             flags = vk.MemoryAllocateFlagsInfo(flags=vk.MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
+            pages = vk.ImportMemoryHostPointerInfoEXT(
+                handleType=HOST_PAGES, pHostPointer=host_address
+            )
             if addressed:
                 chain(request, flags)
+            elif host_address:
+                request.allocationSize = nbytes  # whole pages, and no more than are the caller's
+                chain(request, pages)
             memory = device.create(calls.vkAllocateMemory, calls.vkFreeMemory, request, doing)
             undo.callback(memory.destroy)
             bound = calls.vkBindBufferMemory(device.handle, buffer.handle, memory.handle, 0)

@@ -15,6 +15,7 @@ SIZE_CONTROL = b"VK_EXT_subgroup_size_control"
 DOT_PRODUCT = b"VK_KHR_shader_integer_dot_product"
 MATRICES = b"VK_KHR_cooperative_matrix"
 STATISTICS = b"VK_KHR_pipeline_executable_properties"
+HOST_MEMORY = b"VK_EXT_external_memory_host"
 _MAINTENANCE_4 = b"VK_KHR_maintenance4"
 _PART_OF_1_3 = (SIZE_CONTROL, DOT_PRODUCT, _MAINTENANCE_4)
 
@@ -32,6 +33,8 @@ _SUBGROUP_OPERATIONS = (
 _COMPUTE = vk.SHADER_STAGE_COMPUTE_BIT
 # An H200 starts a dispatch 0.3 to 0.5 µs sooner with no descriptor to fetch. Others are unmeasured.
 _ADDRESSING_VENDORS = ("nvidia",)
+# Imported pages may make every submission dearer on other drivers, and they are unmeasured too.
+_IMPORTING_VENDORS = ("nvidia",)
 _WIDEST_ACCESS = 16  # bytes: a vector of four words, and what matrix loads must be aligned to
 
 
@@ -73,6 +76,10 @@ class PhysicalDevice:
         self.has_addresses = bool(
             self.features_1_2.bufferDeviceAddress and self.caps.vendor in _ADDRESSING_VENDORS
         )
+        host = self._properties(vk.PhysicalDeviceExternalMemoryHostPropertiesEXT, HOST_MEMORY)
+        imports = self.caps.vendor in _IMPORTING_VENDORS
+        self.import_alignment: int = host.minImportedHostPointerAlignment if imports else 0
+        """Of the host's pages that the driver is lent; 0 if it is lent none."""
 
     def budget_left(self, heap: int) -> int | None:
         """The bytes of a heap that other programs and this one leave, where the driver tells."""

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from anygemm.backends.base import Binding, Bytes
 from anygemm.backends.driven import DrivenBackend
 from anygemm.backends.webgpu import pipelines
@@ -67,6 +69,9 @@ class WebGpuBackend(DrivenBackend):
             self._device.require_usable()
             refuse_destroyed([buffer])
             self._transfers.download(buffer, offset, into)
+
+    def landing(self, nbytes: int) -> Bytes:
+        return np.empty(nbytes, np.uint8)
 
     def compile(self, program: Program) -> Pipeline:
         with self._device.borrowed():

@@ -1,0 +1,83 @@
+"""Host arrays that the device copies straight into, which spares the host a copy from the ring.
+
+The pages are NumPy's and only lent to the driver, so an array may outlive its device.
+"""
+
+import weakref
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from anygemm.backends.base import Bytes
+from anygemm.backends.vulkan import _generated as vk
+from anygemm.backends.vulkan import heaps
+from anygemm.backends.vulkan.device import Device
+from anygemm.backends.vulkan.hazards import Footprint, united
+from anygemm.backends.vulkan.memory import HOST_PAGES, Allocation, Buffer
+from anygemm.backends.vulkan.queue import Queue
+from anygemm.core.errors import Error
+
+
+class Landings:
+    def __init__(self, device: Device, queue: Queue) -> None:
+        self._device, self._queue = device, queue
+        self._lent: dict[range, tuple[Allocation, Bytes]] = {}  # by the host's addresses
+
+    def make(self, nbytes: int) -> Bytes:
+        """An ordinary array, if the driver will not take the pages."""
+        alignment = self._device.physical.import_alignment
+        if not alignment:
+            return np.empty(nbytes, np.uint8)
+        size = -(-nbytes // alignment) * alignment
+        block = np.empty(size + alignment, np.uint8)
+        pages = block[-block.ctypes.data % alignment :][:size]
+        place = range(pages.ctypes.data, pages.ctypes.data + size)
+        try:
+            choose = partial(self._memory_type, place.start)
+            self._lent[place] = Allocation(self._device, size, choose, place.start), pages
+        except Error:
+            return pages[:nbytes]
+        # Read-only, since after a fork a write may part the host from the pages that it lent.
+        landing = np.frombuffer(pages.data[:nbytes].toreadonly(), np.uint8)
+        weakref.finalize(landing, self._device.garbage.append, partial(self._take_back, place))
+        return landing
+
+    def download(self, buffer: Buffer, offset: int, into: Bytes) -> bool:
+        """False, with nothing done, unless `into` is part of a landing."""
+        if into.flags.writeable or not (size := len(into)):
+            return False
+        first = into.ctypes.data
+        place = next((place for place in self._lent if first in place), None)
+        if place is None:
+            return False
+        source, start, address = buffer.locate(offset, size)
+        # An interrupted copy may still be writing here. At worst these addresses are also the
+        # device's, which costs a barrier.
+        written = [first, first + size]
+        footprint = united([Footprint([address, address + size], []), Footprint(written, written)])
+        target, region = (
+            self._lent[place][0].buffer,
+            vk.BufferCopy(start, first - place.start, size),
+        )
+        self._queue.wait(self._queue.copy(source, target, region, footprint, to_host=True))
+        return True
+
+    def abandon(self) -> None:
+        """Let go of the pages, once the device has closed."""
+        self._lent.clear()
+
+    def _memory_type(
+        self, address: int, types: Sequence[heaps.MemoryType], allowed: int
+    ) -> heaps.MemoryType:
+        """A coherent one, since memory that is not mapped cannot be invalidated."""
+        device, offered = self._device, vk.MemoryHostPointerPropertiesEXT()
+        ask = device.calls.vkGetMemoryHostPointerPropertiesEXT
+        device.check(ask(device.handle, HOST_PAGES, address, offered), "importing host memory")
+        coherent = [it for it in types if it.flags & heaps.COHERENT]
+        return heaps.for_staging(coherent, allowed & offered.memoryTypeBits)
+
+    def _take_back(self, place: range) -> None:
+        self._queue.synchronize()
+        self._lent[place][0].destroy()
+        del self._lent[place]
