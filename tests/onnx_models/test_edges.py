@@ -137,8 +137,12 @@ def test_the_mean_of_only_padding_is_zero(device):
         ('y = MaxPool<auto_pad="SAME_UPPER", pads=[0, 1], kernel_shape=[2]>(x)', "both auto_pad"),
         ("y = Conv<kernel_shape=[3]>(x, w)", r"kernel_shape is not that of its filters, \[2\]"),
         ("y = Resize(x, , , sizes)", "new sizes"),
+        ("y = LayerNormalization(x, rows)", r"scale of shape \(2, 3\) would widen"),
+        ("y = LayerNormalization(x, x, rows)", "bias of shape"),
+        ("y = Clip(x, zero, rows)", "max of shape"),
     ],
 )
 def test_invalid_nodes_are_refused(body, message):
+    constants = {"zero": np.float32([0]), "w": normal(1, 1, 2), "rows": normal(2, 3)}
     with pytest.raises(ag.Error, match=message):
-        run(body, np.zeros((1, 1, 3)), zero=np.float32([0]), w=normal(1, 1, 2), sizes=[0, 1, 3])
+        run(body, np.zeros((1, 1, 3)), sizes=[0, 1, 3], **constants)

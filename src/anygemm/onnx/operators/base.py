@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
+
+import numpy as np
 
 from anygemm.onnx.values import Value
 
@@ -37,3 +40,10 @@ def axis_of(axis: int, ndim: int) -> int:
     if not -ndim <= axis < ndim:
         raise ValueError(f"there is no axis {axis} among {ndim}")
     return axis % ndim
+
+
+def require_within(x: Value, **operands: Value | None) -> None:
+    """These may broadcast to the input's shape, and not widen it."""
+    for name, it in operands.items():
+        if it is not None and prod(np.broadcast_shapes(x.shape, it.shape)) > x.size:
+            raise ValueError(f"its {name} of shape {it.shape} would widen its input of {x.shape}")

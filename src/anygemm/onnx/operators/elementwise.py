@@ -9,7 +9,7 @@ import numpy as np
 
 from anygemm.onnx.builder import Builder, foldable
 from anygemm.onnx.graph import BOOL, F16, F32, TYPES, Array, DType, Node
-from anygemm.onnx.operators.base import Operator, any_value, one_of
+from anygemm.onnx.operators.base import Operator, any_value, one_of, require_within
 from anygemm.onnx.values import Lazy, Value
 
 
@@ -103,6 +103,7 @@ def _power(g: Builder, node: Node, x: Value, y: Value) -> Value:
 def _clip(
     g: Builder, node: Node, x: Value, low: Value | None = None, high: Value | None = None
 ) -> Value:
+    require_within(x, min=low, max=high)
     x = x if low is None else compute(g, "maximum", x, low)
     return x if high is None else compute(g, "minimum", x, high)
 

@@ -10,7 +10,7 @@ from anygemm.kernels.graph.rows import RowKind
 from anygemm.kernels.graph.terms import Read
 from anygemm.onnx.builder import Builder, foldable
 from anygemm.onnx.graph import BOOL, F32, I32, Array, Node
-from anygemm.onnx.operators.base import Operator, any_value, axis_of, one_of
+from anygemm.onnx.operators.base import Operator, any_value, axis_of, one_of, require_within
 from anygemm.onnx.operators.elementwise import cast, compute, shared
 from anygemm.onnx.steps import RowsStep
 from anygemm.onnx.values import Lazy, Placed, Value, integers
@@ -100,6 +100,7 @@ def _softmax(how: RowKind) -> Operator:
 def _layer_norm(
     g: Builder, node: Node, x: Value, gain: Value, shift: Value | None = None
 ) -> list[Value]:
+    require_within(x, scale=gain, bias=shift)
     axis, epsilon = axis_of(node.get("axis", -1), x.ndim), node.get("epsilon", 1e-5)
     y = compute(g, "multiply", _over_last_axes(g, "norm", shared(x), axis, epsilon), gain)
     y = y if shift is None else compute(g, "add", y, shift)
