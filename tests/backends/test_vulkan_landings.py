@@ -82,11 +82,13 @@ def test_a_landing_outlives_its_device(bench):
 def test_the_parent_keeps_its_pages_during_and_after_a_fork(bench):
     buffers, landing = [bench.filled(word) for word in range(3)], bench.backend.landing(BYTES)
     bench.backend.read(buffers[0], 0, landing)
+    assert bench.backend._landings._lent
     waiting, waking = os.pipe()
     if not (child := os.fork()):
         os.read(waiting, 1)
         os._exit(0)
     try:
+        landing[:] = 0  # which would copy a private page
         bench.backend.read(buffers[1], 0, landing)
         assert set(landing.view(np.uint32).tolist()) == {1}
     finally:
@@ -118,6 +120,7 @@ def test_a_model_steps_into_landings_and_gives_them_back(tmp_path):
         for slots, at in (([1], 0), ([0, 1, 2], 0), ([2, 0], 1)):
             found = network.step(ids[slots, at], slots, [at] * len(slots)).copy()
             assert worst_error(found, want[slots, at]) < 3e-3 and len(lent) == 1
+        assert network.step([1], [1], [1]).flags.writeable  # or `argmax` copies each row
         network.close()
         assert not lent
     finally:

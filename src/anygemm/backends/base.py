@@ -51,7 +51,7 @@ class Backend(Protocol):
         """Wait for queued work, and copy from the device at any byte offset."""
 
     def landing(self, nbytes: int) -> Bytes:
-        """A host array to `read` into often, as fast as may be. Nothing else may write it."""
+        """A host array to `read` into often, as fast as may be."""
 
     def compile(self, program: Program) -> Pipeline:
         """Build a program for this device."""

@@ -1,8 +1,10 @@
 """Host arrays that the device copies straight into, which spares the host a copy from the ring.
 
-The pages are NumPy's and only lent to the driver, so an array may outlive its device.
+The pages are the process's own and only lent to the driver, so an array may outlive its device.
 """
 
+import logging
+import mmap
 import weakref
 from collections.abc import Sequence
 from functools import partial
@@ -18,6 +20,8 @@ from anygemm.backends.vulkan.memory import HOST_PAGES, Allocation, Buffer
 from anygemm.backends.vulkan.queue import Queue
 from anygemm.core.errors import Error
 
+_log = logging.getLogger("anygemm.vulkan")
+
 
 class Landings:
     def __init__(self, device: Device, queue: Queue) -> None:
@@ -26,26 +30,16 @@ class Landings:
 
     def make(self, nbytes: int) -> Bytes:
         """An ordinary array, if the driver will not take the pages."""
-        alignment = self._device.physical.import_alignment
-        if not alignment:
-            return np.empty(nbytes, np.uint8)
-        size = -(-nbytes // alignment) * alignment
-        block = np.empty(size + alignment, np.uint8)
-        pages = block[-block.ctypes.data % alignment :][:size]
-        place = range(pages.ctypes.data, pages.ctypes.data + size)
-        try:
-            choose = partial(self._memory_type, place.start)
-            self._lent[place] = Allocation(self._device, size, choose, place.start), pages
-        except Error:
-            return pages[:nbytes]
-        # Read-only, since after a fork a write may part the host from the pages that it lent.
-        landing = np.frombuffer(pages.data[:nbytes].toreadonly(), np.uint8)
-        weakref.finalize(landing, self._device.garbage.append, partial(self._take_back, place))
-        return landing
+        if self._device.physical.import_alignment:
+            try:
+                return self._lend(nbytes)
+            except (Error, OSError) as refusal:
+                _log.info("Downloads go through the staging ring. %s", refusal)
+        return np.empty(nbytes, np.uint8)
 
     def download(self, buffer: Buffer, offset: int, into: Bytes) -> bool:
         """False, with nothing done, unless `into` is part of a landing."""
-        if into.flags.writeable or not (size := len(into)):
+        if not (self._lent and (size := len(into))):
             return False
         first = into.ctypes.data
         place = next((place for place in self._lent if first in place), None)
@@ -66,6 +60,19 @@ class Landings:
     def abandon(self) -> None:
         """Let go of the pages, once the device has closed."""
         self._lent.clear()
+
+    def _lend(self, nbytes: int) -> Bytes:
+        alignment = self._device.physical.import_alignment
+        size = -(-nbytes // alignment) * alignment
+        # Shared, since after a fork private pages may be copied, and the device would keep the old.
+        block = np.frombuffer(mmap.mmap(-1, size + alignment), np.uint8)
+        pages = block[-block.ctypes.data % alignment :][:size]
+        place = range(pages.ctypes.data, pages.ctypes.data + size)
+        choose = partial(self._memory_type, place.start)
+        self._lent[place] = Allocation(self._device, size, choose, place.start), pages
+        landing = np.frombuffer(pages.data[:nbytes], np.uint8)  # the base of all its views
+        weakref.finalize(landing, self._device.garbage.append, partial(self._take_back, place))
+        return landing
 
     def _memory_type(
         self, address: int, types: Sequence[heaps.MemoryType], allowed: int
