@@ -4,6 +4,7 @@ python -m benchmarks.host_costs
 """
 
 import argparse
+import compileall
 import subprocess
 import sys
 import time
@@ -16,7 +17,8 @@ from anygemm.formats import FORMATS
 
 
 def import_seconds() -> float:
-    """In a fresh process, with NumPy's share."""
+    """In a fresh process, with NumPy's share, and with the bytecode that pip writes."""
+    compileall.compile_dir(ag.__path__[0], quiet=2)
     source = "from time import perf_counter as now; at = now(); import anygemm; print(now() - at)"
     return median(float(subprocess.check_output([sys.executable, "-c", source])) for _ in range(9))
 

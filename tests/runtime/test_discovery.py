@@ -144,7 +144,8 @@ def test_importing_opens_no_device():
 def test_importing_loads_no_slow_package():
     source = """
         import sys
-        print({"gguf", "wgpu", "rich", "typer", "onnx", "torch", "matplotlib"} & set(sys.modules))
+        slow = {"gguf", "wgpu", "rich", "typer", "onnx", "torch", "matplotlib", "numpy.random"}
+        print(slow & set(sys.modules))
     """
     assert python(source).strip() == "set()"
 

@@ -93,7 +93,7 @@ class Format(ABC):
         """The first or second four weights of an octet."""
 
     @abstractmethod
-    def random_rows(self, rng: np.random.Generator, n: int, k: int) -> NDArray[np.uint8]:
+    def random_rows(self, rng: "np.random.Generator", n: int, k: int) -> NDArray[np.uint8]:
         """[n, row bytes] that decode to finite weights of mean near zero, for demos and timing."""
 
 
@@ -103,7 +103,7 @@ class Quantised(Format):
     typical_scales: tuple[tuple[int, float], ...] = ()
     """The byte offset of each f16 in a block, and a value for it that gives weights near 0.02."""
 
-    def random_rows(self, rng: np.random.Generator, n: int, k: int) -> NDArray[np.uint8]:
+    def random_rows(self, rng: "np.random.Generator", n: int, k: int) -> NDArray[np.uint8]:
         count = n * self.blocks(k)
         blocks = rng.integers(0, 256, (count, self.block_bytes), dtype=np.uint8)
         self.make_typical(blocks, rng.uniform(0.5, 1.5, (count, 1)))

@@ -11,7 +11,7 @@ from anygemm.formats.quads import Floats, Scale
 from anygemm.lang import Value, f16x2, f32, typed, u32
 
 
-def _gaussian(rng: np.random.Generator, n: int, k: int) -> NDArray[np.float32]:
+def _gaussian(rng: "np.random.Generator", n: int, k: int) -> NDArray[np.float32]:
     return rng.standard_normal((n, k), dtype=np.float32) * np.float32(0.02)
 
 
@@ -39,7 +39,7 @@ class F32(Format):
         words = run.words[f"quad{2 * octet + half}"]
         return Floats([run.rescaled(word.bitcast(f32)) for word in words])
 
-    def random_rows(self, rng: np.random.Generator, n: int, k: int) -> NDArray[np.uint8]:
+    def random_rows(self, rng: "np.random.Generator", n: int, k: int) -> NDArray[np.uint8]:
         return _gaussian(rng, n, k).view(np.uint8)
 
 
@@ -53,7 +53,7 @@ class F16(Format):
         values = [value for word in words for value in run.halves(word)]
         return _Halves(values, words) if run.keeps_subnormals else Floats(values)
 
-    def random_rows(self, rng: np.random.Generator, n: int, k: int) -> NDArray[np.uint8]:
+    def random_rows(self, rng: "np.random.Generator", n: int, k: int) -> NDArray[np.uint8]:
         return _gaussian(rng, n, k).astype("<f2").view(np.uint8)
 
 
@@ -65,5 +65,5 @@ class BF16(F16):
         tops = [top for word in words for top in (word << 16, word & 0xFFFF0000)]
         return Floats([run.rescaled(top.bitcast(f32)) for top in tops])
 
-    def random_rows(self, rng: np.random.Generator, n: int, k: int) -> NDArray[np.uint8]:
+    def random_rows(self, rng: "np.random.Generator", n: int, k: int) -> NDArray[np.uint8]:
         return np.array(_gaussian(rng, n, k).view("<u4") >> 16, "<u2").view(np.uint8)
