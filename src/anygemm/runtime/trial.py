@@ -100,7 +100,7 @@ def difference(found: Floats, expected: Floats, allowed: Floats | float) -> str 
 
 
 def _random_weight(
-    engine: Engine, w: Stored, rng: "np.random.Generator"
+    engine: Engine, w: Stored, rng: np.random.Generator
 ) -> tuple[Allocation, Floats]:
     import gguf  # slow to import
 

@@ -50,10 +50,8 @@ class Landings:
         # device's, which costs a barrier.
         written = [first, first + size]
         footprint = united([Footprint([address, address + size], []), Footprint(written, written)])
-        target, region = (
-            self._lent[place][0].buffer,
-            vk.BufferCopy(start, first - place.start, size),
-        )
+        target = self._lent[place][0].buffer
+        region = vk.BufferCopy(start, first - place.start, size)
         self._queue.wait(self._queue.copy(source, target, region, footprint, to_host=True))
         return True
 
