@@ -8,7 +8,7 @@ import pytest
 import anygemm as ag
 from anygemm.backends.vulkan import adapters, physical
 from anygemm.llm.network import Network
-from tests.backends.vulkan_bench import BYTES, ERROR_UNKNOWN, Bench
+from tests.backends.vulkan_bench import BYTES, ERROR_UNKNOWN
 from tests.llm.models import write_model
 from tests.llm.reference import Reference, worst_error
 
@@ -16,13 +16,6 @@ from tests.llm.reference import Reference, worst_error
 @pytest.fixture(autouse=True)
 def _importing(monkeypatch):
     monkeypatch.setattr(physical, "_IMPORTING_VENDORS", [adapters()[0].caps.vendor])
-
-
-@pytest.fixture
-def bench():
-    bench = Bench()
-    yield bench
-    bench.backend.close()
 
 
 @pytest.mark.parametrize("nbytes", [1, 4096, 4097, 5_000_001])

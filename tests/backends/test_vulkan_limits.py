@@ -12,13 +12,6 @@ from anygemm.core.errors import (
 from tests.backends.vulkan_bench import MIB, SUCCESS, Bench, affine_program
 
 
-@pytest.fixture
-def bench():
-    bench = Bench()
-    yield bench
-    bench.backend.close()
-
-
 class TestMemory:
     def test_thousands_of_buffers_share_an_allocation(self, bench):
         allocations = bench.watch("vkAllocateMemory")

@@ -22,17 +22,9 @@ from tests.backends.vulkan_bench import (
     ERROR_UNKNOWN,
     SUCCESS,
     WORDS,
-    Bench,
     affine_program,
 )
 from tests.lang.cases import Runner
-
-
-@pytest.fixture
-def bench():
-    bench = Bench()
-    yield bench
-    bench.backend.close()
 
 
 @pytest.fixture
