@@ -9,6 +9,7 @@ import argparse
 import json
 import resource
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from anygemm.llm.network import Network
 from tests.llm.reference import Reference, worst_error
 
 TESTS = "pp128,pp512,pp2048,tg128,tg128x8@128,tg128@8192"
+MOST_ERROR = 5e-3
 
 
 def peer_rate(programs: Path, model: Path, test: Test) -> float:
@@ -61,27 +63,30 @@ def speed(args: argparse.Namespace) -> None:
 
 
 def check(args: argparse.Namespace) -> None:
-    """At the sizes that are timed: prompts of 128 and 512, steps, and 8 sequences at once."""
+    """Every kind of pass in `TESTS`, against float64. Longer prompts run other plans."""
+    prompts, depths = [128, 512, 2048, 8192], [8192, 96]
+    batch = [255, 192, 128, 96, 33, 16, 5, 1]  # sequences share a text, so one reference serves
     with ag.open_gguf(args.model) as file:
-        network = Network(file, context=1024)
-    network.reserve(8)
-    reference, rng = Reference(args.model), np.random.default_rng(0)
-    ids = rng.integers(network.vocabulary, size=513)
-    lengths = [128, 120, 96, 64, 33, 16, 5, 1]  # sequences share a text, so one reference serves
-    rows = [127, 511, 512, *lengths]
-    want = dict(zip(rows, reference.logits(ids, rows), strict=True))
-    found = {
-        "prompt of 128": (network.prompt(ids[:128]), want[127]),
-        "prompt of 512": (network.prompt(ids[:512]), want[511]),
-        "step at 512": (network.step(ids[512:], [0], [512])[0].copy(), want[512]),
-        "step at 96": (network.step(ids[96:97], [0], [96])[0].copy(), want[96]),
-    }
-    for slot, length in enumerate(lengths):
+        network = Network(file, context=max(depths) + 128)
+    network.reserve(len(batch))
+    ids = np.random.default_rng(0).integers(network.vocabulary, size=max(depths) + 1)
+    found = {f"prompt of {it}": (network.prompt(ids[:it])[None], [it - 1]) for it in prompts}
+    for depth in depths:  # the deepest first, since a step forgets what follows it
+        found[f"step at {depth}"] = network.step(ids[[depth]], [0], [depth]).copy(), [depth]
+    for slot, length in enumerate(batch):
         network.prompt(ids[:length], slot)
-    batch = network.step(ids[lengths], range(8), lengths)
-    found["8 sequences"] = batch, np.stack([want[length] for length in lengths])
-    for name, pair in found.items():
-        print(f"{name}: {worst_error(*pair):.1e}")
+    found[f"{len(batch)} sequences"] = network.step(ids[batch], range(len(batch)), batch), batch
+
+    rows = sorted({row for _, own in found.values() for row in own})
+    want = dict(zip(rows, Reference(args.model).logits(ids, rows), strict=True))
+    wrong = []
+    for name, (logits, own) in found.items():
+        error = worst_error(logits, np.stack([want[row] for row in own]))
+        print(f"{name}: {error:.1e}")
+        if not error <= MOST_ERROR:
+            wrong.append(name)
+    if wrong:
+        sys.exit(f"The error passes {MOST_ERROR} for: {', '.join(wrong)}.")
 
 
 def load(args: argparse.Namespace) -> None:

@@ -4,6 +4,7 @@ import gguf
 import numpy as np
 
 _ROWS_AT_ONCE = 8192
+_QUERIES_AT_ONCE = 64  # all the scores of a long prompt would take tens of GB
 
 
 class Reference:
@@ -54,9 +55,12 @@ class Reference:
             q, k = self.norm(q, f"{block}attn_q_norm"), self.norm(k, f"{block}attn_k_norm")
         q, k = self.rotate(q), self.rotate(k)
         q, k, v = (np.repeat(it, heads // it.shape[-2], -2).swapaxes(-2, -3) for it in (q, k, v))
-        scores = np.where(np.tri(x.shape[-2]), q @ k.mT / np.sqrt(q.shape[-1]), -np.inf)
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
-        mixed = (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(-2, -3)
+        stops = range(_QUERIES_AT_ONCE, x.shape[-2] + _QUERIES_AT_ONCE, _QUERIES_AT_ONCE)
+        parts = [
+            _attend(q[..., stop - _QUERIES_AT_ONCE : stop, :], k[..., :stop, :], v[..., :stop, :])
+            for stop in stops
+        ]
+        mixed = np.concatenate(parts, -2).swapaxes(-2, -3)
         return self.linear(mixed.reshape(*x.shape[:-1], -1), f"{block}attn_output")
 
     def logits(self, ids, positions=slice(None)):
@@ -70,6 +74,15 @@ class Reference:
             h = h + self.linear(gate * np.exp(-np.logaddexp(0, -gate)) * up, f"{block}ffn_down")
         table = "output" if "output.weight" in self.tensors else "token_embd"
         return self.linear(self.norm(h[..., positions, :], "output_norm"), table)
+
+
+def _attend(q, k, v):
+    """The queries are those of the last positions, and each sees the keys up to its own."""
+    queries, keys = q.shape[-2], k.shape[-2]
+    seen = np.tri(queries, keys, keys - queries)
+    scores = np.where(seen, q @ k.mT / np.sqrt(q.shape[-1]), -np.inf)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True) @ v
 
 
 def worst_error(found, want):
