@@ -57,8 +57,11 @@ def speed(args: argparse.Namespace) -> None:
     with ag.open_gguf(args.model) as file:
         rates = time_model(file, parse_tests(args.tests), ag.device(), False, lambda _: None)
     for test, ours, _ in rates:
-        theirs = peer_rate(args.llama, args.model, test) if args.llama else None
-        beside = f", llama.cpp {theirs:.0f}: {ours / theirs:.2f}×" if theirs else ""
+        beside = ""
+        if args.llama:
+            # The peer's first run on a machine can be several times slower, so its better counts.
+            slower, theirs = sorted(peer_rate(args.llama, args.model, test) for _ in range(2))
+            beside = f", llama.cpp {theirs:.0f} (other run {slower:.0f}): {ours / theirs:.2f}×"
         print(f"{test.name}: {ours:.0f} tokens/s{beside}", flush=True)
 
 
