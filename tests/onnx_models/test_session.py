@@ -104,6 +104,25 @@ def test_an_overflow_of_f16_is_reported():
         InferenceSession(data, DEVICE, "f16").run(None, {"x": np.full((2, 2), 999, np.float32)})
 
 
+@pytest.mark.parametrize("size", [1, 2, 5, 70])
+@pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])
+def test_one_value_that_is_not_finite_is_reported_wherever_it_lies(size, value):
+    session = InferenceSession(model("(float[N] x) => (float[N] y)", "y = Neg(x)"), DEVICE, "f16")
+    for at in range(size):
+        x = np.zeros(size, np.float32)
+        x[at] = value
+        with pytest.warns(RuntimeWarning, match="precision='f32'"):
+            session.run(None, {"x": x})
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("size", [0, 70])
+def test_huge_finite_outputs_are_not_reported(size):
+    session = InferenceSession(model("(float[N] x) => (float[N] y)", "y = Neg(x)"), DEVICE, "f16")
+    x = np.full(size, 3e38, np.float32)
+    np.testing.assert_array_equal(session.run(None, {"x": x})[0], -x)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -28,9 +28,13 @@ _MOST_IDLE_BYTES = 1 << 30  # of activations, in the recordings other than the l
 
 
 def _is_finite(array: Array) -> bool:
-    """A finite sum settles it, and einsum's is NumPy's quickest pass over an array."""
-    summed = array.dtype == np.float32 and np.isfinite(np.einsum("i->", array.ravel()))
-    return bool(summed or np.isfinite(array).all())
+    """A finite dot product of its halves settles it, and is NumPy's quickest pass over an array."""
+    flat, half = array.ravel(), array.size // 2
+    if array.dtype == np.float32:
+        with np.errstate(all="ignore"):
+            if np.isfinite(np.vdot(flat[: flat.size - half], flat[half:])):
+                return True
+    return bool(np.isfinite(flat).all())
 
 
 def _digest(graph: Graph) -> int:
