@@ -19,7 +19,7 @@ from statistics import geometric_mean
 import numpy as np
 
 import anygemm as ag
-from anygemm.bench.timing import Timer, median_seconds
+from anygemm.bench.timing import WARM_UP, Timer, median_seconds
 from anygemm.bench.workload import Matrix, Workload
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.suites import ALL_TOKENS, LAYER, SUITES, Case, suite
@@ -129,7 +129,7 @@ def compare(args: argparse.Namespace, cases: Sequence[Case], turns: Turns) -> li
         ag.device().synchronize()
         with turns.alone():
             for number, comparison in enumerate(comparisons):
-                comparison.time(0.0 if number else 0.5)
+                comparison.time(0.0 if number else WARM_UP)
         return [{**row, "peer": peer.description} for it in comparisons for row in it.rows()]
 
 

@@ -7,6 +7,7 @@ python -m benchmarks.llm load MODEL.gguf
 
 import argparse
 import json
+import math
 import resource
 import subprocess
 import sys
@@ -17,15 +18,17 @@ import numpy as np
 
 import anygemm as ag
 from anygemm.bench.model import Test, parse_tests, time_model
+from anygemm.bench.timing import WARM_UP
 from anygemm.llm.network import Network
 from tests.llm.reference import Reference, worst_error
 
 TESTS = "pp128,pp512,pp2048,tg128,tg128x8@128,tg128@8192"
 MOST_ERROR = 5e-3
+PEER_ROUNDS = 5
 
 
-def peer_rate(programs: Path, model: Path, test: Test) -> float:
-    """With flash attention, and every layer on the GPU."""
+def peer_rate(programs: Path, model: Path, test: Test, our_rate: float) -> float:
+    """With flash attention, every layer on the GPU, and a warm-up of as many runs as ours."""
     common = ["-m", str(model), "-ngl", "99", "-fa", "1"]
     if test.sequences > 1:
         # The first of two equal rows compiles.
@@ -44,9 +47,10 @@ def peer_rate(programs: Path, model: Path, test: Test) -> float:
             json.loads(row[row.index("{") :])["speed_tg"] for row in rows if "speed_tg" in row
         )
     prompt, steps = (test.tokens, 0) if test.is_prompt else (0, test.tokens)
-    sizes = ["-p", str(prompt), "-n", str(steps), "-d", str(test.depth), "-r", "5"]
+    rounds = PEER_ROUNDS + math.ceil(WARM_UP * our_rate / test.tokens)
+    sizes = ["-p", str(prompt), "-n", str(steps), "-d", str(test.depth), "-r", str(rounds)]
     (row,) = json.loads(_output([programs / "llama-bench", *common, *sizes, "-o", "json"]))
-    return float(np.median(row["samples_ts"]))
+    return float(np.median(row["samples_ts"][-PEER_ROUNDS:]))
 
 
 def _output(command: list, errors: int = subprocess.DEVNULL) -> str:
@@ -60,7 +64,8 @@ def speed(args: argparse.Namespace) -> None:
         beside = ""
         if args.llama:
             # The peer's first run on a machine can be several times slower, so its better counts.
-            slower, theirs = sorted(peer_rate(args.llama, args.model, test) for _ in range(2))
+            runs = [peer_rate(args.llama, args.model, test, ours) for _ in range(2)]
+            slower, theirs = sorted(runs)
             beside = f", llama.cpp {theirs:.0f} (other run {slower:.0f}): {ours / theirs:.2f}×"
         print(f"{test.name}: {ours:.0f} tokens/s{beside}", flush=True)
 

@@ -16,7 +16,7 @@ import numpy as np
 
 import anygemm as ag
 from anygemm.bench.measure import random_matrix
-from anygemm.bench.timing import median_seconds
+from anygemm.bench.timing import WARM_UP, median_seconds
 from anygemm.bench.workload import Workload
 from anygemm.kernels import KERNELS
 from anygemm.kernels.base import MatrixKernel
@@ -132,7 +132,7 @@ def _work(trials: Sequence[Trial], turns: Turns) -> list[dict]:
             print(f"left out {trial}: {error}")
     ag.device().synchronize()
     with turns.alone():
-        return [_time(*entry, warm_up=0.0 if i else 0.4) for i, entry in enumerate(ready)]
+        return [_time(*entry, warm_up=0.0 if i else WARM_UP) for i, entry in enumerate(ready)]
 
 
 def sweep(trials: Sequence[Trial]) -> list[dict]:

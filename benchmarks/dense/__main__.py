@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import anygemm as ag
+from anygemm.bench.timing import WARM_UP
 from benchmarks.dense.cases import (
     CHOSEN,
     DTYPES,
@@ -80,7 +81,7 @@ def main() -> None:
 
     devices = {name: ag.device(name) for name in args.devices}
     on_gpu = all(device.kind not in ("cpu", "simulated") for device in devices.values())
-    clock, cells = Clock(args.rounds, 0.5 if on_gpu else 0.0), []
+    clock, cells = Clock(args.rounds, WARM_UP if on_gpu else 0.0), []
     report: dict[str, Any] = {
         "version": 1,
         "devices": {name: device.name for name, device in devices.items()},

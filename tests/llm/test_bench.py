@@ -1,5 +1,8 @@
 """`anygemm bench FILE.gguf --tests`."""
 
+import time
+from types import SimpleNamespace
+
 import pytest
 
 import anygemm as ag
@@ -17,6 +20,18 @@ def test_a_rate_counts_every_sequence_and_not_the_depth(tmp_path, monkeypatch):
         rates = timed.time_model(file, tests, ag.device("sim:minimal"), False, print)
     assert [rate.tokens_per_second for rate in rates] == [10, 12]
     assert steps == [[4] * 3, [5] * 3]
+
+
+def test_a_rate_is_taken_once_an_idle_gpu_has_regained_its_speed(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+
+    def prompt(*_):
+        clock.now += 0.03 if clock.now < 0.7 else 0.01
+
+    gpu = SimpleNamespace(device=None, vocabulary=80, reserve=lambda _: None, prompt=prompt)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock.now)
+    monkeypatch.setattr(timed, "is_gpu", lambda _: True)
+    assert timed.tokens_per_second(gpu, *timed.parse_tests("pp128")) == pytest.approx(12800)
 
 
 def test_a_profile_has_every_dispatch_of_a_pass(tmp_path):

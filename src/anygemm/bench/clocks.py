@@ -3,10 +3,9 @@
 import time
 from collections.abc import Callable, Sequence
 
-from anygemm.bench.timing import Timer
+from anygemm.bench.timing import WARM_UP, Timer
 
 _PAUSE = 0.1  # seconds of idling, after which the clocks count as cold
-_WARM_UP = 0.5  # an idle GPU runs several times slower for some tenths of a second
 _GPU_ROUNDS, _CPU_ROUNDS = 7, 3
 
 
@@ -22,7 +21,7 @@ class Clocks:
         cold = self.on_gpu and self._now() - self._busy_at > _PAUSE
         for timer in timers:
             timer()  # a first run records its commands, and a CPU driver compiles
-        deadline = self._now() + _WARM_UP
+        deadline = self._now() + WARM_UP
         while cold and self._now() < deadline:
             for timer in timers:
                 timer()

@@ -11,7 +11,7 @@ import numpy as np
 
 from anygemm.backends.base import Launch
 from anygemm.bench.suite import Progress, is_gpu
-from anygemm.bench.timing import median_seconds
+from anygemm.bench.timing import WARM_UP, median_seconds
 from anygemm.core.errors import ArgumentError
 from anygemm.gguf_file.file import GgufFile
 from anygemm.llm.network import Network
@@ -91,7 +91,7 @@ def tokens_per_second(network: Network, test: Test) -> float:
                 network.step(ids[position], slots, [position] * test.sequences)
         return time.perf_counter() - start
 
-    (seconds,) = median_seconds([run], 0.3 if is_gpu(network.device) else 0.0, _ROUNDS)
+    (seconds,) = median_seconds([run], WARM_UP if is_gpu(network.device) else 0.0, _ROUNDS)
     return test.tokens * test.sequences / seconds
 
 

@@ -39,7 +39,7 @@ class Gpu:
 
 @pytest.fixture
 def gpu(monkeypatch):
-    monkeypatch.setattr(clocks, "_WARM_UP", 0)
+    monkeypatch.setattr(clocks, "WARM_UP", 0)
     monkeypatch.setattr(workload, "_COLD_BYTES", 2500)  # three copies
     monkeypatch.setattr(survey, "default_sizes", lambda device: Sizes((1,), 1, 16, 256))
     monkeypatch.setattr(survey, "ceiling_trials", lambda engine: {})
