@@ -28,7 +28,7 @@ PEER_ROUNDS = 5
 
 
 def peer_rate(programs: Path, model: Path, test: Test, our_rate: float) -> float:
-    """With flash attention, every layer on the GPU, and a warm-up of as many runs as ours."""
+    """With flash attention, and every layer on the GPU."""
     common = ["-m", str(model), "-ngl", "99", "-fa", "1"]
     if test.sequences > 1:
         # The first of two equal rows compiles.
@@ -47,6 +47,7 @@ def peer_rate(programs: Path, model: Path, test: Test, our_rate: float) -> float
             json.loads(row[row.index("{") :])["speed_tg"] for row in rows if "speed_tg" in row
         )
     prompt, steps = (test.tokens, 0) if test.is_prompt else (0, test.tokens)
+    # It warms up with as many runs as we do.
     rounds = PEER_ROUNDS + math.ceil(WARM_UP * our_rate / test.tokens)
     sizes = ["-p", str(prompt), "-n", str(steps), "-d", str(test.depth), "-r", str(rounds)]
     (row,) = json.loads(_output([programs / "llama-bench", *common, *sizes, "-o", "json"]))
