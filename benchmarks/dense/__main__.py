@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import anygemm as ag
-from anygemm.bench.timing import WARM_UP
+from anygemm.bench.clocks import Clocks
+from anygemm.bench.suite import is_gpu
 from benchmarks.dense.cases import (
     CHOSEN,
     DTYPES,
@@ -33,7 +34,6 @@ from benchmarks.dense.tables import (
     print_targets,
 )
 from benchmarks.dense.trials import (
-    Clock,
     progress,
     time_cases,
     time_layers,
@@ -80,8 +80,8 @@ def main() -> None:
     layers = [case for case in wanted if case.part == "layer"]
 
     devices = {name: ag.device(name) for name in args.devices}
-    on_gpu = all(device.kind not in ("cpu", "simulated") for device in devices.values())
-    clock, cells = Clock(args.rounds, WARM_UP if on_gpu else 0.0), []
+    on_gpu = all(is_gpu(device) for device in devices.values())
+    clocks, cells = Clocks(on_gpu, rounds=args.rounds), []
     report: dict[str, Any] = {
         "version": 1,
         "devices": {name: device.name for name, device in devices.items()},
@@ -97,9 +97,9 @@ def main() -> None:
         report["peers"][ONNX] = peer.description
     try:
         if cases:
-            cells += time_cases(cases, devices, peer, clock, args)
+            cells += time_cases(cases, devices, peer, clocks, args)
         if layers and args.llama:
-            cells += time_layers(layers, ag.device("vulkan"), args.llama, clock, report)
+            cells += time_layers(layers, ag.device("vulkan"), args.llama, clocks, report)
         elif layers:
             progress("llama.cpp is left out: pass --llama")
     finally:  # what was timed before a fault is still worth having

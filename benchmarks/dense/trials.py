@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from math import inf, prod
+from statistics import median
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 import anygemm as ag
-from anygemm.bench.timing import Timer, median_seconds
+from anygemm.bench.clocks import Clocks
+from anygemm.bench.timing import Timer
 from anygemm.bench.workload import Matrix, Workload
 from anygemm.core.errors import KernelError
 from anygemm.core.problem import ERROR_BOUNDS
@@ -39,7 +41,6 @@ PEER_BOUNDS = {"f32": 1e-5, "f16": 3e-2}  # both peers may sum in f16
 CHECKED_ROWS = 6
 CASES_AT_ONCE = 30
 SHIFT = 256  # elements; keeps every alignment that a kernel may ask for
-LONGEST_PAUSE = 0.1  # seconds, after which the clocks are warmed again
 
 
 class Trial(NamedTuple):
@@ -195,28 +196,19 @@ def onnx_trials(
     yield trial("Conv, channels last", last, lambda y: y.reshape(case.n, case.m).T)
 
 
-class Clock:
-    """Times trials in turn, and warms the device first only if it has been idle."""
-
-    def __init__(self, rounds: int, warm_up: float) -> None:
-        self._rounds, self._warm_up, self._last_busy = rounds, warm_up, -inf
-
-    def run(self, trials: Sequence[Trial]) -> list[Cell]:
-        idle = time.perf_counter() - self._last_busy > LONGEST_PAUSE
-        timers = [trial.timer for trial in trials]
-        medians = median_seconds(timers, self._warm_up if idle else 0.0, self._rounds)
-        self._last_busy = time.perf_counter()
-        for trial, seconds in zip(trials, medians, strict=True):
-            trial.cell.seconds = seconds
-            trial.finish()
-        return [trial.cell for trial in trials]
+def time_trials(trials: Sequence[Trial], clocks: Clocks) -> list[Cell]:
+    samples = clocks.samples([trial.timer for trial in trials])
+    for trial, readings in zip(trials, samples, strict=True):
+        trial.cell.seconds = median(readings)
+        trial.finish()
+    return [trial.cell for trial in trials]
 
 
 def time_cases(
     cases: Sequence[Case],
     devices: dict[str, ag.Device],
     peer: "OnnxRuntime | None",
-    clock: Clock,
+    clocks: Clocks,
     args: argparse.Namespace,
 ) -> Iterator[Cell]:
     pools = [Operands(dtype, cases, devices, args.kernels) for dtype in args.dtypes]
@@ -239,11 +231,11 @@ def time_cases(
                 for pool in pools if peer and case in with_peer else ():
                     # The wall clock is noisier than the device's, so the peer's runs are longer.
                     trials += onnx_trials(peer, case, pool, args.count or 4 * case.count, stack)
-                yield from clock.run(trials)
+                yield from time_trials(trials, clocks)
 
 
 def time_layers(
-    cases: Sequence[Case], device: ag.Device, libraries: str, clock: Clock, report: dict[str, Any]
+    cases: Sequence[Case], device: ag.Device, libraries: str, clocks: Clocks, report: dict[str, Any]
 ) -> Iterator[Cell]:
     """An f16 weight, cold, by the method of against_llama_cpp.py: all by the wall clock.
 
@@ -269,7 +261,7 @@ def time_layers(
                 cell = Cell(case, "f16", LLAMA, variant, bound=PEER_BOUNDS["f16"])
                 timer = partial(after, their_lead_in, theirs.run)
                 trials.append(layer_trial(cell, work, timer, theirs.output))
-            yield from clock.run(trials)
+            yield from time_trials(trials, clocks)
 
 
 def layer_trial(cell: Cell, work: Workload, timer: Timer, output: Callable[[], NDArray]) -> Trial:

@@ -35,3 +35,7 @@ def test_a_gpu_is_warmed_at_first_and_after_a_pause(pause, warmed):
 def test_timers_take_turns_and_the_first_run_does_not_count():
     bench = Bench(on_gpu=False)
     assert bench.clocks.samples([bench.timer("a"), bench.timer("b")]) == [[3, 5, 7], [4, 6, 8]]
+
+
+def test_the_number_of_rounds_can_be_chosen():
+    assert Clocks(on_gpu=False, rounds=2).samples([iter(range(9)).__next__]) == [[1, 2]]

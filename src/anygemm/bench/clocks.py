@@ -12,8 +12,12 @@ _GPU_ROUNDS, _CPU_ROUNDS = 7, 3
 class Clocks:
     """Remembers when the device was last busy."""
 
-    def __init__(self, on_gpu: bool, now: Callable[[], float] = time.perf_counter) -> None:
+    def __init__(
+        self, on_gpu: bool, now: Callable[[], float] = time.perf_counter, rounds: int | None = None
+    ) -> None:
         self.on_gpu, self._now = on_gpu, now
+        usual_rounds = _GPU_ROUNDS if on_gpu else _CPU_ROUNDS
+        self._rounds = usual_rounds if rounds is None else rounds
         self._busy_at = float("-inf")
 
     def samples(self, timers: Sequence[Timer]) -> list[list[float]]:
@@ -25,7 +29,6 @@ class Clocks:
         while cold and self._now() < deadline:
             for timer in timers:
                 timer()
-        count = _GPU_ROUNDS if self.on_gpu else _CPU_ROUNDS
-        rounds = [[timer() for timer in timers] for _ in range(count)]
+        rounds = [[timer() for timer in timers] for _ in range(self._rounds)]
         self._busy_at = self._now()
         return [list(column) for column in zip(*rounds, strict=True)]
