@@ -11,9 +11,9 @@ import numpy as np
 
 import anygemm as ag
 from anygemm.core.caps import Caps
-from anygemm.core.problem import ERROR_BOUNDS, Problem, Stored, Strided
-from anygemm.planner.costs import Cost, processors, workgroups
-from anygemm.planner.rules import FRAGMENT_KERNELS, fragment_config, fragment_times
+from anygemm.core.ops.matmul import ERROR_BOUNDS, Matmul, Stored, Strided
+from anygemm.planner.matmul.costs import Cost, processors, workgroups
+from anygemm.planner.matmul.quantized_rules import FRAGMENT_KERNELS, fragment_config, fragment_times
 from benchmarks.sweep import Trial, sweep
 
 SHAPES = (
@@ -24,13 +24,13 @@ DISPATCH_NS = 1900  # alike for every config, so the planner leaves it out
 REGISTERS = 65536  # of an NVIDIA multiprocessor
 
 
-def problem_of(format: str, m: int, n: int, k: int) -> Problem:
+def problem_of(format: str, m: int, n: int, k: int) -> Matmul:
     w = Stored(format, "fragment", n, k, (n,))
-    return Problem(m, w, Strided("f32", 0, k, 1), Strided("f32", 0, n, 1))
+    return Matmul(m, w, Strided("f32", 0, k, 1), Strided("f32", 0, n, 1))
 
 
 def fit(
-    kernel, times: Mapping[tuple[Problem, int], float], resident: int, caps: Caps
+    kernel, times: Mapping[tuple[Matmul, int], float], resident: int, caps: Caps
 ) -> tuple[Cost, float]:
     """From nanoseconds by problem and splits: the cost, and its root mean square relative error."""
     measured, fits = np.array(list(times.values())), []

@@ -19,9 +19,9 @@ from anygemm.bench.measure import random_matrix
 from anygemm.bench.timing import WARM_UP, median_seconds
 from anygemm.bench.workload import Workload
 from anygemm.kernels import KERNELS
-from anygemm.kernels.base import MatrixKernel
+from anygemm.kernels.matmul.base import MatrixKernel
 from anygemm.planner.choose import plan_choice
-from anygemm.planner.rules import Choice
+from anygemm.planner.matmul.quantized_rules import Choice
 from benchmarks.turns import Turns, shared_out
 
 

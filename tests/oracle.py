@@ -12,11 +12,11 @@ from anygemm import planner
 from anygemm.backends.base import Adapter
 from anygemm.backends.simulator import Simulator, load_profile
 from anygemm.core.errors import KernelError
-from anygemm.core.problem import Problem, Stored, Strided
+from anygemm.core.ops.matmul import Matmul, Stored, Strided
 from anygemm.formats import FORMATS
 from anygemm.kernels import KERNELS
 from anygemm.planner.choose import plan_choice
-from anygemm.planner.rules import CANDIDATES, Choice
+from anygemm.planner.matmul.quantized_rules import CANDIDATES, Choice
 from anygemm.planner.storage import plan_storage
 
 NORM_BOUND = {"f32": 1e-5, "f16": 1e-3, "int8": 1e-2}
@@ -111,7 +111,7 @@ def caps_of(device):
 def problem_of(m, format, n, k, caps, layout=None, **more):
     """Contiguous f32 operands, described without any memory."""
     stored = plan_storage(FORMATS[format], n, k, layout, caps)
-    return Problem(m, stored, Strided("f32", 0, k, 1), Strided("f32", 0, n, 1), **more)
+    return Matmul(m, stored, Strided("f32", 0, k, 1), Strided("f32", 0, n, 1), **more)
 
 
 @cache
@@ -139,7 +139,7 @@ def precision_of(kernel):
 def configured(name, device, splits=1, **fields):
     """One of the planner's configs for a kernel, with the given fields changed."""
     caps, operand = caps_of(device), Strided("f32", 0, 256, 1)
-    problem = Problem(8, Stored("Q8_0", "rows", 64, 256, (64,)), operand, operand)
+    problem = Matmul(8, Stored("Q8_0", "rows", 64, 256, (64,)), operand, operand)
     kernels = [replace(choice.kernel, **fields) for choice in CANDIDATES[name](problem, caps)]
     fitting = [kernel for kernel in kernels if kernel.refusal(caps) is None]
     assert fitting, [kernel.refusal(caps) for kernel in kernels]

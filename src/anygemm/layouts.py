@@ -81,7 +81,7 @@ class Packing:
     """One format in one layout: the sizes and addresses of a slab of rows.
 
     A slab holds its tiles, then one byte a row: the exponent that brings the row into f16's range.
-    The format's book comes last, since the least devices have no binding to spare for it.
+    The format's codebook comes last, since the least devices have no binding to spare for it.
     """
 
     format: Format
@@ -101,11 +101,11 @@ class Packing:
     def exponents_at(self, rows: int, k: int) -> int:
         return -(-self.data_bytes(rows, k) // 16) * 16
 
-    def book_at(self, rows: int, k: int) -> int:
+    def codebook_at(self, rows: int, k: int) -> int:
         return self.exponents_at(rows, k) + -(-rows // 16) * 16
 
     def slab_bytes(self, rows: int, k: int) -> int:
-        return self.book_at(rows, k) + self.format.book_bytes
+        return self.codebook_at(rows, k) + self.format.codebook_bytes
 
     def block_stride(self, rows: int) -> int:
         """Tiles from one block of a row to the next."""

@@ -94,11 +94,11 @@ def test_signed_bytes_are_the_codes(name, monkeypatch):
     assert_decodes(any_bits(name, 64), oracle.simulated("minimal"), "packed", 3e-7)
 
 
-@pytest.mark.parametrize("name", [name for name in QUANTISED if FORMATS[name].book])
+@pytest.mark.parametrize("name", [name for name in QUANTISED if FORMATS[name].codebook])
 @pytest.mark.parametrize("kernel", ["matvec", "few_rows"])
-def test_every_entry_of_a_book(name, kernel):
+def test_every_entry_of_a_codebook(name, kernel):
     """With 32 look-ups for each entry, on average."""
-    k = FORMATS[name].book.length
+    k = FORMATS[name].codebook.length
     k += -k % 256
     oracle.check(oracle.gaussian(2, k), Sample.random(name, 256, k), "sim:nvidia", kernel)
 
@@ -131,7 +131,7 @@ def test_small_blocks_beside_large_ones_keep_their_precision(name):
 
 @pytest.mark.parametrize("layout", ["rows", "fragment"])
 @pytest.mark.parametrize("kernel", oracle.kernels_on("sim:nvidia"))
-def test_each_slab_has_its_book(kernel, layout):
+def test_each_slab_has_its_codebook(kernel, layout):
     device = oracle.simulated("nvidia", max_binding_bytes=32 << 10)
     plan = oracle.check(
         oracle.gaussian(2, 256), Sample.random("IQ2_XS", 420, 256), device, kernel, layout

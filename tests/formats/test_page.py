@@ -28,9 +28,9 @@ def test_every_format_and_kernel_is_listed():
 @pytest.mark.parametrize("name", FORMATS)
 def test_sizes(name):
     format, (bits, device_bytes, _, _) = FORMATS[name], TABLE[name]
-    book = f", and a book of {format.book_bytes:,}" if format.book else ""
+    codebook = f", and a codebook of {format.codebook_bytes:,}" if format.codebook else ""
     assert float(bits) == 8 * format.block_bytes / format.block
-    assert device_bytes == f"{format.block_bytes} per {format.block}{book}"
+    assert device_bytes == f"{format.block_bytes} per {format.block}{codebook}"
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm.kernels.halves_probe import HalvesProbe
+from anygemm.kernels.setup.halves_probe import HalvesProbe
 from tests.oracle import simulated
 
 

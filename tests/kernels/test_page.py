@@ -10,7 +10,7 @@ import anygemm as ag
 from anygemm.formats import FORMATS
 from anygemm.kernels import KERNELS
 from anygemm.layouts import LAYOUTS
-from anygemm.planner import rules
+from anygemm.planner.matmul import quantized_rules as rules
 from tests import oracle
 
 PAGE = (Path(__file__).parents[2] / "docs" / "adding-a-kernel.md").read_text("utf8")

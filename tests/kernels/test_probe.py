@@ -9,7 +9,7 @@ import anygemm as ag
 from anygemm.backends import vulkan
 from anygemm.backends.simulator import load_profile
 from anygemm.core.errors import KernelError
-from anygemm.kernels.probe import Probe
+from anygemm.kernels.setup.probe import Probe
 from tests import oracle
 
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from anygemm.core.views import View
 from anygemm.onnx import InferenceSession
 from anygemm.onnx.values import reshaped
-from anygemm.runtime.views import View
 from tests.onnx_models.graphs import agrees, detector, encoder, expected, model, normal, tokens
 
 EVERYWHERE = pytest.mark.parametrize("device", ["sim:minimal", "sim:nvidia", "vulkan", "webgpu"])
@@ -80,7 +80,7 @@ def test_more_axes_than_a_dispatch_takes():
 
 
 def test_work_is_cut_to_fit_a_binding(monkeypatch):
-    monkeypatch.setattr("anygemm.planner.graph.binding_room", lambda caps: 600)
+    monkeypatch.setattr("anygemm.planner.elementwise.binding_room", lambda caps: 600)
     body = "p = MaxPool<kernel_shape=[2, 2]>(x)  s = Softmax(p)  t = Transpose(s)  y = Neg(t)"
     agrees(model("(float[3, 5, 7, 9] x) => (float[] y)", body), {"x": normal(3, 5, 7, 9)})
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm.core.problem import MOST_BATCH_AXES
+from anygemm.core.ops.matmul import MOST_BATCH_AXES
 from tests.dense_oracle import assert_product, ones
 from tests.oracle import gaussian
 

@@ -45,10 +45,10 @@ def assert_ended(y, total, magnitude, activation=None, residual=0.0, residual_fi
     assert_within(y, want, magnitude + abs(residual), "f32")
 
 
-def assert_convolved(y, x, w, bias, sliding, **ending):
+def assert_convolved(y, x, w, bias, sliding, **epilogue):
     bias = bias.astype(float)[:, None, None]
     magnitude = convolved(abs(x), abs(w), **sliding) + abs(bias)
-    assert_ended(y, convolved(x, w, **sliding) + bias, magnitude, **ending)
+    assert_ended(y, convolved(x, w, **sliding) + bias, magnitude, **epilogue)
 
 
 def check(device, x_shape, w_shape, dtype="f4", kernel=None, residual_first=False, **sliding):
@@ -58,10 +58,10 @@ def check(device, x_shape, w_shape, dtype="f4", kernel=None, residual_first=Fals
     shape, margins = convolved(x, w, **sliding).shape, ((0, 0), (1, 1), (0, 0), (0, 0))
     source = ag.asarray(np.pad(x, margins, constant_values=np.nan), device)
     frame = ag.asarray(np.pad(np.full(shape, np.nan, dtype), margins, constant_values=7), device)
-    engine, ending = source._engine, {"activation": "silu", "residual_first": residual_first}
+    engine, epilogue = source._engine, {"activation": "silu", "residual_first": residual_first}
     if fused.takes_residual(engine.caps):
-        ending["residual"] = gaussian(*shape, dtype=dtype, seed=3)
-    given = {k: ag.asarray(v, device) if k == "residual" else v for k, v in ending.items()}
+        epilogue["residual"] = gaussian(*shape, dtype=dtype, seed=3)
+    given = {k: ag.asarray(v, device) if k == "residual" else v for k, v in epilogue.items()}
     operands = source[:, 1:-1], ag.asarray(w, device), ag.asarray(bias, device)
     engine._plans.clear()
     engine._launches.clear()
@@ -70,7 +70,7 @@ def check(device, x_shape, w_shape, dtype="f4", kernel=None, residual_first=Fals
     step.run()
     y = frame.numpy()
     assert (y[:, [0, -1]] == 7).all()
-    assert_convolved(y[:, 1:-1], x, w, bias, sliding, **ending)
+    assert_convolved(y[:, 1:-1], x, w, bias, sliding, **epilogue)
     return list(engine._plans.values())
 
 
@@ -184,13 +184,13 @@ def test_products_with_endings(device, batch, sides, k, dtype, activation, first
         whole = gaussian(*strides.whole, dtype=dtype, seed=seed)
         values.append(strides.of(whole).astype(float))
         tensors.append(strides.of(ag.asarray(whole, device)))
-    (a, b, c, residual), ending = values, {"activation": activation, "residual_first": first}
+    (a, b, c, residual), epilogue = values, {"activation": activation, "residual_first": first}
 
     def product(out):
-        fused.multiply(*tensors[:3], out=out, alpha=0.5, beta=2, residual=tensors[3], **ending)
+        fused.multiply(*tensors[:3], out=out, alpha=0.5, beta=2, residual=tensors[3], **epilogue)
 
     y = into_drawn_out(data, device, shape, dtype, product)
-    assert_ended(y, a @ b / 2 + 2 * c, abs(a) @ abs(b) + 2 * abs(c), residual=residual, **ending)
+    assert_ended(y, a @ b / 2 + 2 * c, abs(a) @ abs(b) + 2 * abs(c), residual=residual, **epilogue)
 
 
 def test_a_residual_may_be_the_output_but_not_overlap_it():

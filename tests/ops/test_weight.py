@@ -30,7 +30,9 @@ def test_bytes_and_values_come_back_across_slabs(format, layout):
 def test_memory_on_vulkan_is_close_to_the_file(format):
     for n, k in [(576, 1536), (100, 512), (1001, 256)]:
         raw = FORMATS[format].random_rows(np.random.default_rng(0), n, k)
-        held = ag.weight(raw, format, (n, k), device="vulkan").nbytes - FORMATS[format].book_bytes
+        held = (
+            ag.weight(raw, format, (n, k), device="vulkan").nbytes - FORMATS[format].codebook_bytes
+        )
         assert raw.size <= held <= 1.05 * raw.size
 
 

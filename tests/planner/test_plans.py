@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 
 from anygemm.backends.simulator import PROFILE_NAMES
 from anygemm.core.errors import KernelError, SizeError
-from anygemm.core.problem import Strided
+from anygemm.core.ops.matmul import Strided
 from anygemm.formats import FORMATS
 from anygemm.kernels import KERNELS
-from anygemm.kernels.base import Product
+from anygemm.kernels.matmul.base import Product
 from anygemm.layouts import LAYOUTS, find_packing
 from anygemm.planner import plan
-from anygemm.planner.rules import CANDIDATES, ranking, without_faults
+from anygemm.planner.matmul.quantized_rules import CANDIDATES, ranking, without_faults
 from anygemm.planner.storage import plan_storage, plan_upload
 from tests.oracle import caps_of, kernels_on, precision_of, problem_of
 
@@ -105,7 +105,7 @@ def test_huge_operands(profile, m, n, k):
 
 
 @pytest.mark.parametrize("kernel", ["matvec", "staged", "direct", "few_rows", "one_pass"])
-def test_a_book_counts_as_shared_memory(kernel):
+def test_a_codebook_counts_as_shared_memory(kernel):
     caps = caps_of("sim:nvidia")
     problem = problem_of(4, "IQ2_S", 4096, 4096, caps, kernel=kernel)
 
@@ -113,12 +113,12 @@ def test_a_book_counts_as_shared_memory(kernel):
         dispatches = plan(problem, replace(caps, max_shared_bytes=limit)).dispatches
         return max(dispatch.shader.program().shared_bytes for dispatch in dispatches)
 
-    wanted, book = shared_bytes(caps.max_shared_bytes), FORMATS["IQ2_S"].book_bytes
-    assert wanted > book
+    wanted, codebook = shared_bytes(caps.max_shared_bytes), FORMATS["IQ2_S"].codebook_bytes
+    assert wanted > codebook
     with suppress(KernelError):  # some kernels have no smaller config
         assert shared_bytes(wanted - 1) < wanted
     with pytest.raises(KernelError, match="shared memory"):
-        shared_bytes(book)
+        shared_bytes(codebook)
 
 
 def test_a_view_past_4_gib_is_bound_from_there():
@@ -156,8 +156,8 @@ def test_a_weight_takes_little_more_than_its_file(profile, format):
         packing = find_packing(FORMATS[format], stored.layout)
         held = sum(packing.slab_bytes(rows, k) for rows in stored.slabs)
         assert sum(stored.slabs) == n
-        books = len(stored.slabs) * FORMATS[format].book_bytes
-        assert held <= 1.05 * n * FORMATS[format].row_bytes(k) + books
+        codebooks = len(stored.slabs) * FORMATS[format].codebook_bytes
+        assert held <= 1.05 * n * FORMATS[format].row_bytes(k) + codebooks
 
 
 @pytest.mark.parametrize("profile", PROFILE_NAMES)

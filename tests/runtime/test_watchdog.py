@@ -45,14 +45,14 @@ def test_the_unused_part_of_a_tile_counts(shape):
 
 
 def test_dot_products_that_are_cut_along_k_stay_right(device, monkeypatch):
-    monkeypatch.setattr("anygemm.planner.dense_schedule.submission_work", lambda _: 1 << 18)
+    monkeypatch.setattr("anygemm.planner.matmul.dense_schedule.submission_work", lambda _: 1 << 18)
     x = gaussian(3, 1, 500)
     assert len(ag.explain(x, x.mT, device=device).dispatches) > 12
     np.testing.assert_allclose(ag.matmul(x, x.mT, device=device), x @ x.mT, rtol=1e-5)
 
 
 def test_a_large_pool_is_cut_and_stays_right(device, monkeypatch):
-    monkeypatch.setattr("anygemm.planner.graph.submission_work", lambda _: 1 << 19)
+    monkeypatch.setattr("anygemm.planner.elementwise.submission_work", lambda _: 1 << 19)
     device._engine().submission_work = 1 << 19
     signature = "(float[1,2,23,29] x) => (float[1,2,23,29] y)"
     model = graphs.model(signature, "y = MaxPool<kernel_shape=[9,9], pads=[4,4,4,4]>(x)")

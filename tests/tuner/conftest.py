@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from anygemm.kernels.base import Product
+from anygemm.kernels.matmul.base import Product
 from tests.cli.conftest import model, run  # noqa: F401, fixtures
 from tests.oracle import simulated
 

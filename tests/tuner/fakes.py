@@ -1,9 +1,9 @@
 """Tuning by a clock that the test sets: only the checks really run."""
 
 import anygemm as ag
-from anygemm.tuner.campaign import Campaign
 from anygemm.tuner.subjects import gather
 from anygemm.tuner.timing import Clock
+from anygemm.tuner.tuning_run import TuningRun
 from tests.oracle import Sample, gaussian
 
 
@@ -29,8 +29,8 @@ def pair(device, m=1, n=32, k=256, format="Q8_0", layout=None):
 
 def tune_by(clock, device, pairs, seconds=0.1, layouts=False, precision=None, **options):
     problems = [ag.explain(x, w, device=device, precision=precision).problem for x, w in pairs]
-    campaign = Campaign(device, options.pop("progress", lambda _: None), clock=clock, **options)
-    return campaign.run(gather((problem, layouts) for problem in problems), seconds)
+    tuning_run = TuningRun(device, options.pop("progress", lambda _: None), clock=clock, **options)
+    return tuning_run.run(gather((problem, layouts) for problem in problems), seconds)
 
 
 def favouring(kernel):

@@ -8,7 +8,7 @@ import pytest
 
 import anygemm as ag
 from anygemm.runtime import discovery
-from anygemm.tuner import campaign
+from anygemm.tuner import tuning_run
 from anygemm.tuner.timing import Clock
 from tests.oracle import Sample, assert_close, gaussian
 from tests.tuner.fakes import FakeClock, favouring, pair
@@ -17,7 +17,7 @@ from tests.tuner.fakes import FakeClock, favouring, pair
 @pytest.fixture(autouse=True)
 def _own_devices_and_clock(monkeypatch):
     monkeypatch.setattr(discovery, "_known", {})  # a device remembers what was tuned on it
-    monkeypatch.setattr(campaign, "Clock", lambda: favouring("matvec"))
+    monkeypatch.setattr(tuning_run, "Clock", lambda: favouring("matvec"))
 
 
 def test_tune_takes_weights_stacks_and_dense_pairs(device, capsys):
@@ -70,7 +70,7 @@ def test_tuning_on_a_driver(name, monkeypatch):
     real, device = Clock(), ag.device(name)
     x, w = pair(device, k=64)
     default = ag.explain(x, w)
-    monkeypatch.setattr(campaign, "Clock", lambda: Running(lambda plan: 1 + (plan is default)))
+    monkeypatch.setattr(tuning_run, "Clock", lambda: Running(lambda plan: 1 + (plan is default)))
     budget = 0.09 if device.kind == "cpu" else 1.5  # a GPU is warmed first
     assert ag.tune([(x, w)], budget).products[0].gain > 1
     assert_close(ag.linear(x, w), x, w.dequantize(), "f16")
@@ -80,7 +80,7 @@ def test_tuning_on_a_driver(name, monkeypatch):
 def test_importing_loads_nothing_that_only_tuning_needs():
     source = "import sys, anygemm; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", source], text=True).split()
-    assert not {"filelock", "platformdirs", "anygemm.tuner.campaign"} & set(loaded)
+    assert not {"filelock", "platformdirs", "anygemm.tuner.tuning_run"} & set(loaded)
 
 
 def test_the_command_tunes_a_file(run, model):

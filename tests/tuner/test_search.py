@@ -13,11 +13,11 @@ import pytest
 
 import anygemm as ag
 from anygemm.core.errors import DeviceError, DeviceLostError
-from anygemm.kernels.matvec import MatVec
+from anygemm.kernels.matmul.quantized.matvec import MatVec
 from anygemm.lang import f32
 from anygemm.lang.spirv import to_spirv
 from anygemm.tuner import operands, oracle
-from anygemm.tuner.rig import Rig, Run
+from anygemm.tuner.harness import Harness, Recorded
 from anygemm.tuner.timing import ROUNDS, Stopwatch
 from tests.oracle import assert_close, gaussian, simulated
 from tests.tuner.fakes import FakeClock, favouring, pair, tune_by
@@ -87,10 +87,10 @@ def test_the_check_sees_an_edge_that_was_not_written(device, monkeypatch, most_r
     monkeypatch.setattr(oracle, "_MOST_READ_BYTES", most_read)
     a, b = gaussian(70, 8, dtype=np.float16), gaussian(8, 300, dtype=np.float16)
     plan = ag.explain(a, b, device=device, kernel="packed", precision="f32")
-    rig, problem = Rig(device, plan.problem, None), plan.problem
-    assert rig.is_right(plan)
+    harness, problem = Harness(device, plan.problem, None), plan.problem
+    assert harness.is_right(plan)
     for short in (problem._replace(m=69), problem._replace(w=problem.w._replace(n=299))):
-        assert not rig.is_right(device._engine().plan(short))
+        assert not harness.is_right(device._engine().plan(short))
 
 
 def test_what_spills_more_than_the_default_is_never_timed(device, monkeypatch):
@@ -173,7 +173,7 @@ def test_a_layout_must_win_over_all_m_together(device, monkeypatch, slowed, winn
 
 
 def test_a_gpu_is_warmed_after_a_pause_and_not_otherwise():
-    clock, run = FakeClock(lambda _: 1.0), Run(None, 1, None, None, None)
+    clock, run = FakeClock(lambda _: 1.0), Recorded(None, 1, None, None, None)
     watch = Stopwatch(clock, on_gpu=True)
     for pause, warmed in ((0, True), (0.01, False), (1, True), (0, False)):
         clock.elapsed += pause

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from anygemm import planner
-from anygemm.core.problem import Dense, Problem, Strided
+from anygemm.core.ops.matmul import Dense, Matmul, Strided
 from anygemm.kernels import DENSE_KERNELS, KERNELS
 from anygemm.planner.choose import choice_refusal
 from anygemm.planner.table import Entry
@@ -26,7 +26,7 @@ def space_of(problem, caps, refuted=False):
 
 def dense(dtype, side=512):
     rows = Strided(dtype, 0, side, 1)
-    return Problem(side, Dense(side, side, rows), rows, rows, precision=dtype)
+    return Matmul(side, Dense(side, side, rows), rows, rows, precision=dtype)
 
 
 def kernels(problem, caps, refuted=False):

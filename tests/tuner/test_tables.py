@@ -3,7 +3,7 @@
 import pytest
 
 from anygemm import planner
-from anygemm.core.problem import Strided
+from anygemm.core.ops.matmul import Strided
 from anygemm.formats import FORMATS
 from anygemm.planner.architectures import architecture
 from anygemm.planner.storage import plan_storage

@@ -50,7 +50,7 @@ class Backend(Protocol):
     def read(self, buffer: Buffer, offset: int, into: Bytes) -> None:
         """Wait for queued work, and copy from the device at any byte offset."""
 
-    def landing(self, nbytes: int) -> Bytes:
+    def pinned_buffer(self, nbytes: int) -> Bytes:
         """A host array to `read` into often, as fast as may be."""
 
     def compile(self, program: Program) -> Pipeline:

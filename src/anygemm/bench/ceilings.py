@@ -21,7 +21,7 @@ from anygemm.core.plan import Dispatch, Extent, Shader
 from anygemm.kernels.ceilings.fma import FmaCeiling
 from anygemm.kernels.ceilings.matrix import MatrixCeiling
 from anygemm.kernels.ceilings.read import ReadCeiling
-from anygemm.planner.costs import processors
+from anygemm.planner.matmul.costs import processors
 from anygemm.runtime.engine import Engine
 from anygemm.runtime.pool import Allocation
 
@@ -64,7 +64,7 @@ class Trial(ABC):
 
 
 class _Arithmetic(Trial):
-    longest = 1 << 14  # turns: the sums stay exact in f32
+    longest = 1 << 14  # iterations: the sums stay exact in f32
 
     def __init__(self, engine: Engine, kernel: MatrixCeiling | FmaCeiling, workgroups: int) -> None:
         self._engine, self._workgroups = engine, min(workgroups, engine.caps.max_grid)
@@ -81,7 +81,7 @@ class _Arithmetic(Trial):
             "given": Extent("given", 0, given.nbytes),
             "found": Extent("found", 0, self.found_bytes),
         }
-        dispatch = Dispatch(self._kernel, buffers, {"turns": length}, (self._workgroups, 1, 1))
+        dispatch = Dispatch(self._kernel, buffers, {"iterations": length}, (self._workgroups, 1, 1))
         return _timer(self._engine, [dispatch], {"given": given, "found": found})
 
     def is_right(self, found: Bytes, length: int) -> bool:

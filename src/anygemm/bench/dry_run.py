@@ -6,6 +6,7 @@ import numpy as np
 
 from anygemm.core.errors import ArgumentError, OutOfMemoryError
 from anygemm.core.plan import Plan
+from anygemm.core.views import View
 from anygemm.formats import find_format
 from anygemm.gguf_file import TensorInfo
 from anygemm.layouts import LAYOUTS
@@ -14,7 +15,6 @@ from anygemm.ops.operands import require_one_of
 from anygemm.planner.storage import plan_storage
 from anygemm.runtime import settings
 from anygemm.runtime.device import Device
-from anygemm.runtime.views import View
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import numpy as np
 
 from anygemm.bench.timing import median_seconds
 from anygemm.bench.workload import Matrix, Workload
+from anygemm.core.ops.matmul import ERROR_BOUNDS
 from anygemm.core.plan import Plan
-from anygemm.core.problem import ERROR_BOUNDS
 from anygemm.formats import find_format
 from anygemm.ops.linear import explain
 from anygemm.runtime.device import Device

@@ -18,8 +18,8 @@ from anygemm.gguf_file import open_gguf
 from anygemm.runtime import discovery
 from anygemm.runtime.device import Device
 from anygemm.tuner import subjects
-from anygemm.tuner.campaign import Campaign
 from anygemm.tuner.outcome import Tuned, TunedLayout, Tuning, settings_text
+from anygemm.tuner.tuning_run import TuningRun
 
 _HEADERS = ("format", "N", "K", "M", "tried", "default", "tuned", "gain", "kernel", "config")
 
@@ -72,8 +72,8 @@ def tune(
         with open_gguf(file) as model:
             wanted, skipped = subjects.of_file(model, ms or sizes.ms, setup)
 
-    campaign = Campaign(setup.device, lambda step: tell(f"tuning: {step}"), refuted)
-    tuning = campaign.run(wanted, seconds)
+    tuning_run = TuningRun(setup.device, lambda step: tell(f"tuning: {step}"), refuted)
+    tuning = tuning_run.run(wanted, seconds)
     tuning = replace(tuning, skipped=(*skipped, *tuning.skipped))
     (_print_json if json else _print_tables)(setup.device, tuning)
     if tuning.unsaved:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from anygemm.core.problem import Problem
+from anygemm.core.ops.matmul import Matmul
 
 
 class Shader(Protocol):
@@ -32,14 +32,14 @@ class Dispatch:
     buffers: Mapping[str, Extent]
     params: Mapping[str, int]
     grid: tuple[int, int, int]
-    work: int = 0  # its time in multiply-adds, where no `Problem` tells that
+    work: int = 0  # its time in multiply-adds, where no `Matmul` tells that
 
 
 @dataclass(frozen=True)
 class Plan:
     """The kernel chosen for a problem, its dispatches, and why the others were passed over."""
 
-    problem: Problem
+    problem: Matmul
     device: str
     kernel: str
     config: Mapping[str, int | str]

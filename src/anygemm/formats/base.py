@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from anygemm.formats.books import Book, LookUp
+from anygemm.formats.codebooks import Codebook, LookUp
 from anygemm.formats.quads import Quad, Scale
 from anygemm.lang import Index, Value
 from anygemm.lang.halves import widen
@@ -36,7 +36,7 @@ class Run:
 
     part: Index  # which run of its block
     keeps_subnormals: bool
-    look_up: LookUp  # an entry of the format's book
+    look_up: LookUp  # an entry of the format's codebook
     factor: Value | None = None  # a power of two that multiplies every weight
     words: dict[str, Sequence[Value]] = field(default_factory=dict)
 
@@ -59,7 +59,7 @@ class Format(ABC):
     """Where each octet starts, from the start of its run, in the order of decoding."""
     element_bytes: int | None = None
     """Set by unquantised formats, whose rows may end inside a block."""
-    book: Book | None = None
+    codebook: Codebook | None = None
 
     def __repr__(self) -> str:
         return self.name
@@ -70,8 +70,8 @@ class Format(ABC):
         return len(self.run_starts) * len(self.octets) * 8
 
     @property
-    def book_bytes(self) -> int:
-        return self.book.nbytes if self.book else 0
+    def codebook_bytes(self) -> int:
+        return self.codebook.nbytes if self.codebook else 0
 
     @cached_property
     def block_bytes(self) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygemm.formats.base import Field, Quantised, Run
-from anygemm.formats.books import Book, gguf_table
+from anygemm.formats.codebooks import Codebook, gguf_table
 from anygemm.formats.quads import Codes, Scale, bit_field, select_bits
 from anygemm.lang import Value, f32, select, typed, u32
 
@@ -38,7 +38,7 @@ def _quad(run: Run, scale: Scale, octet: int, half: int, high_bits: Value) -> Co
 class _Points(Quantised):
     run_starts = (0, 64, 128, 192)
     octets = (0, 8, 16, 24, 32, 40, 48, 56)
-    book = Book(2048, u32, _entries)
+    codebook = Codebook(2048, u32, _entries)
 
 
 class IQ1_S(_Points):

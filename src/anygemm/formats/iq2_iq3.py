@@ -1,4 +1,4 @@
-"""The IQ2 and IQ3 formats: magnitudes from a book of points, and a sign for each weight.
+"""The IQ2 and IQ3 formats: magnitudes from a codebook of points, and a sign for each weight.
 
 A point is eight weights in IQ2 and four in IQ3. A scale is the block's f16 times a nibble plus a
 half, times a power of two. The XXS and XS kinds store seven signs of an octet, whose minus signs
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from anygemm.formats.base import Field, Quantised, Run
-from anygemm.formats.books import Book, gguf_table
+from anygemm.formats.codebooks import Codebook, gguf_table
 from anygemm.formats.quads import EACH_BYTE, Scale, Scaled, bit_field, select_bits
 from anygemm.lang import Type, Value, count_ones, f16x2, u32, u32x2
 
@@ -53,9 +53,9 @@ class Signed(Scaled):
         return [self.scale.magnitude(_LOG_GAIN)] if self.keeps_subnormals else super().magnitudes()
 
 
-def _book(name: str, length: int, entry: Type, gain: int) -> Book:
+def _codebook(name: str, length: int, entry: Type, gain: int) -> Codebook:
     """A byte a weight. The gain takes the largest near 127, since `pairs` has little range."""
-    return Book(length, entry, lambda: gguf_table(name) * gain)
+    return Codebook(length, entry, lambda: gguf_table(name) * gain)
 
 
 def _byte(words: Sequence[Value], index: int) -> Value:
@@ -71,7 +71,7 @@ class _SignedPoints(Quantised):
     run_starts = (0, 64, 128, 192)
     octets = (0, 8, 16, 24, 32, 40, 48, 56)
     log_unit: int
-    """The scale's power of two, less the book's gain."""
+    """The scale's power of two, less the codebook's gain."""
 
     @abstractmethod
     def nibbles(self, run: Run) -> list[tuple[Value, int]]:
@@ -107,7 +107,7 @@ class IQ2_XXS(_SignedPoints):
     """Every 32 weights have a word of indices, and a word of signs with a scale on top."""
 
     name, log_unit = "IQ2_XXS", -3
-    book = _book(name, 256, u32x2, gain=2)
+    codebook = _codebook(name, 256, u32x2, gain=2)
     fields = (_UNIT, _per_run("codes", 16, 2))
     typical_scales = ((0, 4e-4),)
 
@@ -125,7 +125,7 @@ class IQ2_XS(_SignedPoints):
     """An octet has 16 bits: nine of index, then its signs."""
 
     name, log_unit = "IQ2_XS", -3
-    book = _book(name, 512, u32x2, gain=2)
+    codebook = _codebook(name, 512, u32x2, gain=2)
     fields = (_UNIT, _per_run("scales", 2, 66), _per_run("codes", 16, 2))
     typical_scales = ((0, 4e-4),)
 
@@ -143,7 +143,7 @@ class IQ2_S(_SignedPoints):
     """An octet has a byte of signs, and an index of a byte and two more bits."""
 
     name, log_unit = "IQ2_S", -3
-    book = _book(name, 1024, u32x2, gain=2)
+    codebook = _codebook(name, 1024, u32x2, gain=2)
     fields = (
         _UNIT,
         _per_run("scales", 2, 74),
@@ -165,7 +165,7 @@ class IQ3_XXS(_SignedPoints):
     """A quad has a byte of index, and every 32 weights a word of signs with a scale on top."""
 
     name, log_unit = "IQ3_XXS", -2
-    book = _book(name, 256, u32, gain=2)
+    codebook = _codebook(name, 256, u32, gain=2)
     fields = (_UNIT, _per_run("signs", 8, 66), _per_run("indices", 16, 2))
     typical_scales = ((0, 1.4e-4),)
 
@@ -183,7 +183,7 @@ class IQ3_S(_SignedPoints):
     """A quad has an index of a byte and one more bit, and an octet a byte of signs."""
 
     name, log_unit = "IQ3_S", -2
-    book = _book(name, 512, u32, gain=8)
+    codebook = _codebook(name, 512, u32, gain=8)
     fields = (
         _UNIT,
         _per_run("scales", 1, 106),

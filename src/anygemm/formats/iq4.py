@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygemm.formats.base import Field, Quantised, Run
-from anygemm.formats.books import Book, LookUp, gguf_table
+from anygemm.formats.codebooks import Codebook, LookUp, gguf_table
 from anygemm.formats.quads import Scale, Scaled, bit_field, select_bits, times_power_of_two
 from anygemm.lang import Value, f16x2, f32, u32
 
-_HALVES, _BYTES, _FLOATS = 0, 256, 512  # where each form of the values starts in the book
+_HALVES, _BYTES, _FLOATS = 0, 256, 512  # where each form of the values starts in the codebook
 
 
 def _entries() -> NDArray[np.uint32]:
@@ -55,7 +55,7 @@ class Listed(Scaled):
 
 
 class _NonLinear(Quantised):
-    book = Book(_FLOATS + 16, u32, _entries)
+    codebook = Codebook(_FLOATS + 16, u32, _entries)
 
     def quad(self, run: Run, scales: Sequence[Scale], octet: int, half: int) -> Listed:
         word = run.words[f"codes{octet // 4}"][(octet & 2) + half]

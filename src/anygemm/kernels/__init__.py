@@ -1,20 +1,20 @@
 """Kernels. The product kernels are registered here; the others are passes around them."""
 
-from anygemm.kernels.base import Kernel
-from anygemm.kernels.dense.base import DenseKernel
-from anygemm.kernels.dense.depthwise import Depthwise
-from anygemm.kernels.dense.direct import DenseDirect
-from anygemm.kernels.dense.matrix import DenseMatrix
-from anygemm.kernels.dense.packed import DensePacked
-from anygemm.kernels.dense.subgroup16 import Subgroup16
-from anygemm.kernels.direct import Direct
-from anygemm.kernels.few_rows import FewRows
-from anygemm.kernels.int8.matvec import MatVecInt8
-from anygemm.kernels.int8.packed import PackedInt8
-from anygemm.kernels.matvec import MatVec
-from anygemm.kernels.one_pass import OnePass
-from anygemm.kernels.packed import Packed
-from anygemm.kernels.staged import Staged
+from anygemm.kernels.matmul.base import Kernel
+from anygemm.kernels.matmul.dense.base import DenseKernel
+from anygemm.kernels.matmul.dense.depthwise import Depthwise
+from anygemm.kernels.matmul.dense.direct import DenseDirect
+from anygemm.kernels.matmul.dense.matrix import DenseMatrix
+from anygemm.kernels.matmul.dense.packed import DensePacked
+from anygemm.kernels.matmul.dense.subgroup16 import Subgroup16
+from anygemm.kernels.matmul.quantized.direct import Direct
+from anygemm.kernels.matmul.quantized.few_rows import FewRows
+from anygemm.kernels.matmul.quantized.matvec import MatVec
+from anygemm.kernels.matmul.quantized.matvec_int8 import MatVecInt8
+from anygemm.kernels.matmul.quantized.one_pass import OnePass
+from anygemm.kernels.matmul.quantized.packed import Packed
+from anygemm.kernels.matmul.quantized.packed_int8 import PackedInt8
+from anygemm.kernels.matmul.quantized.staged import Staged
 
 KERNELS: dict[str, type[Kernel]] = {
     kernel.name: kernel

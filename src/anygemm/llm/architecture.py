@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from anygemm.core.errors import FormatError
 from anygemm.formats import FORMATS
 from anygemm.gguf_file.file import GgufFile
-from anygemm.kernels.llm.cache import Heads
+from anygemm.kernels.attention.cache import Heads
 
 # Whether neighbours turn together. Converters reorder a llama's rows of Q and K to make that so.
 _ADJACENT = {"llama": True, "qwen2": False, "qwen3": False}

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from anygemm.core.caps import Caps
 from anygemm.core.errors import OutOfMemoryError, SizeError
 from anygemm.llm.architecture import Architecture
-from anygemm.planner.rules import submission_work
-from anygemm.planner.windows import binding_room
+from anygemm.planner.cutting import binding_room
+from anygemm.planner.matmul.quantized_rules import submission_work
 
 _CHUNKS = {"discrete": 1024, "integrated": 256}  # tokens of a prompt in one pass; elsewhere 64
 _MOST_LOGIT_ROWS = 32
@@ -26,11 +26,11 @@ class Budget:
         return {
             "ids": 1,
             "places": 2,
-            "stream": model.width,
+            "residual": model.width,
             "branch": model.width,
             "x": max(model.width, model.hidden, heads.queries * heads.size),
             "qkv": heads.count * heads.size,
-            "wide": 2 * model.hidden,
+            "gate_up": 2 * model.hidden,
         }
 
     @property

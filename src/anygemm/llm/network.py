@@ -12,7 +12,7 @@ from anygemm.backends.base import Buffer, Replay
 from anygemm.core.errors import ArgumentError, DeviceError, FormatError, IndexingError, SizeError
 from anygemm.core.progress import Progress
 from anygemm.gguf_file.file import GgufFile
-from anygemm.kernels.llm.attend import TURN
+from anygemm.kernels.attention.flash_decode import TURN
 from anygemm.llm.architecture import read_architecture
 from anygemm.llm.memory import Budget
 from anygemm.llm.steps import Pass, Task
@@ -138,8 +138,8 @@ class Network:
         """Kept, since fresh pages would cost more than the copy into them."""
         if len(getattr(self._by_thread, "rows", ())) < count:
             with self._engine:
-                landing = self._engine.backend.landing(4 * count * self.vocabulary)
-            self._by_thread.rows = landing.view(np.float32).reshape(count, self.vocabulary)
+                pinned_buffer = self._engine.backend.pinned_buffer(4 * count * self.vocabulary)
+            self._by_thread.rows = pinned_buffer.view(np.float32).reshape(count, self.vocabulary)
         rows: Logits = self._by_thread.rows[:count]
         return rows
 

@@ -4,16 +4,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from anygemm.core.ops.matmul import Embedding, Matmul, Strided
 from anygemm.core.plan import Dispatch, Plan
-from anygemm.core.problem import Lookup, Problem, Strided
-from anygemm.kernels.llm.attend_prompt import AttendPrompt
-from anygemm.kernels.llm.rotate import Rotate
+from anygemm.kernels.attention.flash_prefill import FlashPrefill
+from anygemm.kernels.attention.rope import Rope
 from anygemm.llm.architecture import Architecture
-from anygemm.llm.attention_trial import attention_fault
+from anygemm.llm.attention_self_test import attention_fault
 from anygemm.llm.weights import Layer, Weights
 from anygemm.planner import transformer
-from anygemm.planner.lookup import plan_lookup
-from anygemm.runtime import trust
+from anygemm.planner.embedding import plan_lookup
+from anygemm.runtime import verification
 from anygemm.runtime.engine import Engine
 from anygemm.runtime.pool import Allocation
 from anygemm.runtime.weight import Weight
@@ -41,7 +41,7 @@ class Pass:
         context: int,
     ) -> None:
         self.tasks: list[Task] = []
-        self._plans: dict[Problem, Plan] = {}
+        self._plans: dict[Matmul, Plan] = {}
         self._engine, self._caps, self._model, self._weights = engine, engine.caps, model, weights
         self._buffers, self._context = {**buffers, "constants": weights.constants}, context
 
@@ -50,18 +50,18 @@ class Pass:
         self._embed(m)
         for i, (layer, cache) in enumerate(zip(self._weights.layers, caches, strict=True)):
             self._buffers["cache"] = cache
-            norm = self._norm(range(m), layer.attention_gains, adds=i > 0)
+            norm = self._norm(range(m), layer.attention_norm_weight, adds=i > 0)
             self._products("qkv", m, layer.qkv, "qkv", norm, layer.qkv_bias)
-            self._rotate(m, layer)
+            self._rope(m, layer)
             self._attend(m, depth, consecutive)
             self._products("attention output", m, layer.attention_output, "branch")
-            norm = self._norm(range(m), layer.feed_forward_gains)
-            self._products("gate and up", m, layer.gate_and_up, "wide", norm)
+            norm = self._norm(range(m), layer.feed_forward_norm_weight)
+            self._products("gate and up", m, layer.gate_and_up, "gate_up", norm)
             self._down(m, layer)
 
     def head(self, tokens: range) -> None:
         """The logits of some tokens. It adds their last branch, so it may run only once."""
-        norm = self._norm(tokens, self._weights.output_gains)
+        norm = self._norm(tokens, self._weights.output_norm_weight)
         self._products("logits", len(tokens), self._weights.output, "logits", norm)
 
     def is_sound(self) -> bool:
@@ -69,10 +69,10 @@ class Pass:
         engine = self._engine
         shaders = dict.fromkeys(it.shader for task in self.tasks for it in task.dispatches)
         engine.compile_ahead(shaders)
-        return all(trust.is_sound(engine, plan) for plan in self._plans.values()) and all(
-            trust.passes(engine, it.name, it, partial(attention_fault, engine, it))
+        return all(verification.is_sound(engine, plan) for plan in self._plans.values()) and all(
+            verification.passes(engine, it.name, it, partial(attention_fault, engine, it))
             for it in shaders
-            if isinstance(it, AttendPrompt)
+            if isinstance(it, FlashPrefill)
         )
 
     @property
@@ -88,20 +88,22 @@ class Pass:
         table = self._weights.embedding
         rows = Strided("f32", 0, self._model.width, 1)
         dispatches = plan_lookup(
-            Lookup(m, table._stored, Strided("f32", 0, 1, 1), rows), self._caps
+            Embedding(m, table._stored, Strided("f32", 0, 1, 1), rows), self._caps
         )
-        self.tasks.append(Task("embedding", list(dispatches), self._operands(table, "stream")))
+        self.tasks.append(Task("embedding", list(dispatches), self._operands(table, "residual")))
 
-    def _norm(self, tokens: range, gains_at: int, adds: bool = True) -> Dispatch:
+    def _norm(self, tokens: range, weight_at: int, adds: bool = True) -> Dispatch:
         width, epsilon = self._model.width, self._model.epsilon
         return transformer.plan_norm(
-            tokens, width, adds, gains_at, epsilon, self._sizes, self._caps
+            tokens, width, adds, weight_at, epsilon, self._sizes, self._caps
         )
 
-    def _rotate(self, m: int, layer: Layer) -> None:
-        model, gains = self._model, layer.head_gains
-        shader = Rotate(model.heads, model.adjacent, gains is not None, self._caps.f16_subnormals)
-        settings = self._context, gains or 0, model.epsilon, self._sizes
+    def _rope(self, m: int, layer: Layer) -> None:
+        model, norm_weight = self._model, layer.head_norm_weight
+        shader = Rope(
+            model.heads, model.adjacent, norm_weight is not None, self._caps.f16_subnormals
+        )
+        settings = self._context, norm_weight or 0, model.epsilon, self._sizes
         self._add("attention", [transformer.plan_rotation(m, shader, *settings)])
 
     def _attend(self, m: int, depth: int, consecutive: bool) -> None:
@@ -144,7 +146,7 @@ class Pass:
             column += w.shape[0]
 
     def _plan(self, m: int, w: Weight, y: Strided, bias: Strided | None = None) -> Plan:
-        return self._engine.plan(Problem(m, w._stored, Strided("f32", 0, w.shape[1], 1), y, bias))
+        return self._engine.plan(Matmul(m, w._stored, Strided("f32", 0, w.shape[1], 1), y, bias))
 
     def _add_product(
         self, label: str, w: Weight, out: str, plan: Plan, dispatches: Sequence[Dispatch]

@@ -21,12 +21,12 @@ class Layer:
     Vectors are given by where they start among the constants.
     """
 
-    attention_gains: int
+    attention_norm_weight: int
     qkv: Sequence[Weight]
     qkv_bias: int | None
-    head_gains: int | None  # the queries', then the keys'
+    head_norm_weight: int | None  # the queries', then the keys'
     attention_output: Sequence[Weight]
-    feed_forward_gains: int
+    feed_forward_norm_weight: int
     gate_and_up: Sequence[Weight]
     down: Sequence[Weight]
 
@@ -49,7 +49,7 @@ class Weights:
         self._vectors = [model.turns(context, divisors).ravel()]
         (self.embedding,) = self._joined("token_embd")
         self.layers = [self._layer(f"blk.{i}.") for i in range(model.layers)]
-        self.output_gains = self._constant("output_norm.weight")
+        self.output_norm_weight = self._constant("output_norm.weight")
         self.output = (
             self._joined("output") if "output.weight" in file.tensors else [self.embedding]
         )

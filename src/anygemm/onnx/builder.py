@@ -6,14 +6,14 @@ from math import prod
 import numpy as np
 
 from anygemm.core.caps import Caps
-from anygemm.kernels.graph.terms import Call, Number, Read, Term, parts, sources
+from anygemm.core.views import View
+from anygemm.kernels.elementwise.terms import Call, Number, Read, Term, parts, sources
 from anygemm.onnx import fusion
 from anygemm.onnx.graph import F16, F32, I32, I64, Array, DType, Shape
 from anygemm.onnx.steps import ElementwiseStep, Step
 from anygemm.onnx.values import Lazy, Placed, Storage, Value, reshaped, with_views
 from anygemm.ops.compact import compacted
-from anygemm.planner.graph import most_inputs
-from anygemm.runtime.views import View
+from anygemm.planner.elementwise import most_inputs
 
 MOST_FOLDED = 1 << 24  # elements; a small file could otherwise ask the host for any amount
 _MOST_PARTS = 64  # of one formula

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from anygemm.core.caps import Caps
-from anygemm.kernels.graph.terms import Call, Number, Read, Term, parts, sources
-from anygemm.kernels.parts.output import ACTIVATIONS
+from anygemm.core.views import View
+from anygemm.kernels.elementwise.terms import Call, Number, Read, Term, parts, sources
+from anygemm.kernels.matmul.parts.output import ACTIVATIONS
 from anygemm.onnx.graph import F16, F32, I32, TYPES, DType, Node, Shape
 from anygemm.onnx.steps import MatmulStep, ProductStep, RowsStep, Step
 from anygemm.onnx.values import Lazy, Placed, with_views
 from anygemm.ops import fused
-from anygemm.planner.graph import most_inputs
-from anygemm.runtime.views import View
+from anygemm.planner.elementwise import most_inputs
 
 _MOST_PARTS_AFTER_ROWS = 16
 _SCALE_RANGE = 2.0**-20, 2.0**20  # a few of these multiplied stay far inside f32

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Mapping
 import numpy as np
 
 from anygemm.core.errors import ArgumentError
-from anygemm.kernels.graph.terms import Read
+from anygemm.kernels.elementwise.terms import Read
 from anygemm.onnx.builder import narrowed
 from anygemm.onnx.graph import Array, owner
 from anygemm.onnx.memory import share_buffers

@@ -7,14 +7,14 @@ from typing import Any, ClassVar
 
 from anygemm.core.caps import Caps
 from anygemm.core.plan import Dispatch
-from anygemm.kernels.graph.access import ElementType
-from anygemm.kernels.graph.pool import Slide
-from anygemm.kernels.graph.rows import RESULT, RowKind
-from anygemm.kernels.graph.terms import Read, Term, sources, with_sources
+from anygemm.kernels.elementwise.access import ElementType
+from anygemm.kernels.elementwise.pool import Slide
+from anygemm.kernels.elementwise.terms import Read, Term, sources, with_sources
+from anygemm.kernels.rowwise.rows import RESULT, RowKind
 from anygemm.onnx.graph import BOOL, F16, F32, I32, DType
 from anygemm.onnx.values import Placed
 from anygemm.ops import fused
-from anygemm.planner import graph as planner
+from anygemm.planner import elementwise as planner
 from anygemm.runtime.tensor import Tensor
 
 _ELEMENT_TYPES: dict[DType, ElementType] = {F32: "f32", F16: "f16", I32: "i32", BOOL: "bool"}

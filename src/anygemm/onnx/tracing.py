@@ -8,7 +8,8 @@ import numpy as np
 
 from anygemm.core.caps import Caps
 from anygemm.core.errors import ArgumentError
-from anygemm.kernels.graph.terms import Call, Number, Read, Term
+from anygemm.core.views import View
+from anygemm.kernels.elementwise.terms import Call, Number, Read, Term
 from anygemm.onnx.builder import Builder
 from anygemm.onnx.fusion import exact_dividends, scale_of
 from anygemm.onnx.graph import Array, Graph, Node, Shape, needed
@@ -16,7 +17,6 @@ from anygemm.onnx.limits import HostBudget, check_shape
 from anygemm.onnx.operators import FUSED, OPERATORS
 from anygemm.onnx.steps import ProductStep, Step
 from anygemm.onnx.values import Lazy, Placed, Storage, Value, is_contiguous
-from anygemm.runtime.views import View
 
 _TABLE = OPERATORS | FUSED
 

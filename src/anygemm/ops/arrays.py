@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from anygemm.core.errors import ArgumentError, Error, warn_caller
+from anygemm.core.views import View
 from anygemm.runtime import discovery
 from anygemm.runtime.device import Device
 from anygemm.runtime.engine import Engine
 from anygemm.runtime.tensor import Tensor
-from anygemm.runtime.views import View
 
 
 def asarray(a: ArrayLike | Tensor, device: Device | str | None = None) -> Tensor:

@@ -5,8 +5,8 @@ from itertools import product
 from typing import NamedTuple
 
 from anygemm.core.errors import ArgumentError
-from anygemm.core.problem import FloatType, Strided
-from anygemm.runtime.views import View
+from anygemm.core.ops.matmul import FloatType, Strided
+from anygemm.core.views import View
 
 
 class Piece(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from anygemm.runtime.views import View
+from anygemm.core.views import View
 
 _FORWARDS, _BACKWARDS, _FIRST = slice(None), slice(None, None, -1), slice(1)
 

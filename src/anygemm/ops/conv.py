@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from anygemm.core.errors import ArgumentError
+from anygemm.core.views import View
 from anygemm.ops.arrays import real_array
-from anygemm.ops.dense import Operands
+from anygemm.ops.dense import DenseArguments
 from anygemm.ops.matmul import gemm
 from anygemm.ops.operands import FLOAT_TYPES, Array, allocated
 from anygemm.ops.patches import Sliding, describe_convolution, merged_stride
-from anygemm.planner.windows import binding_room
+from anygemm.planner.cutting import binding_room
 from anygemm.runtime.device import Device
 from anygemm.runtime.tensor import Tensor
-from anygemm.runtime.views import View
 
 
 def conv2d(
@@ -70,9 +70,9 @@ def convolution_operands(
     precision: str | None,
     kernel: str | None,
     residual: Tensor | None = None,
-) -> Operands:
+) -> DenseArguments:
     named = [("w", _evenly_spaced(w)), ("x", x), *([] if bias is None else [("bias", bias)])]
-    return Operands(named, out, device, precision, kernel, residual=residual)
+    return DenseArguments(named, out, device, precision, kernel, residual=residual)
 
 
 def _evenly_spaced(w: ArrayLike | Tensor) -> Array | Tensor:

@@ -7,10 +7,11 @@ import numpy as np
 
 from anygemm.core.caps import Caps
 from anygemm.core.errors import ArgumentError
+from anygemm.core.ops.matmul import BatchAxis, Matmul, Precision
 from anygemm.core.plan import Plan
-from anygemm.core.problem import BatchAxis, Precision, Problem
+from anygemm.core.views import View
 from anygemm.kernels import DENSE_KERNELS, KERNELS
-from anygemm.kernels.parts.output import ACTIVATIONS
+from anygemm.kernels.matmul.parts.output import ACTIVATIONS
 from anygemm.ops.arrays import float_array, real_array, upload
 from anygemm.ops.batching import broadcast_shape
 from anygemm.ops.compact import compacted
@@ -33,30 +34,29 @@ from anygemm.ops.operands import (
 from anygemm.runtime import discovery
 from anygemm.runtime.device import Device
 from anygemm.runtime.tensor import Tensor
-from anygemm.runtime.views import View
 from anygemm.runtime.weight import Weight
 
 
-class Call(NamedTuple):
+class DenseCall(NamedTuple):
     """All that follows from shapes, types and names, so that it can be cached."""
 
     y: Described
     swapped: bool
-    problems: list[Problem]
+    problems: list[Matmul]
 
 
-class Ending(NamedTuple):
+class Epilogue(NamedTuple):
     """What is done to a sum once it has its addend."""
 
     activation: str | None = None
     residual: Described | None = None
     residual_first: bool = False
 
-    def fitted(self, shape: tuple[int, ...]) -> "Ending":
+    def fitted(self, shape: tuple[int, ...]) -> "Epilogue":
         """Checked, and with the residual broadcast to the result."""
         require_one_of("activation", self.activation, ACTIVATIONS)
         if not self.residual:
-            return Ending(self.activation)
+            return Epilogue(self.activation)
         float_type("residual", self.residual)
         view, dtype = self.residual
         if broadcast_shape(view.shape, shape) != shape:
@@ -66,10 +66,10 @@ class Ending(NamedTuple):
         return self._replace(residual=(view.broadcast(shape), dtype))
 
 
-NO_ENDING = Ending()
+NO_EPILOGUE = Epilogue()
 
 
-class Operands:
+class DenseArguments:
     """A call's two factors and its addend, if any, once they are known to be in one place."""
 
     __slots__ = ("_data", "_device", "_engine", "_out", "_to_host", "addend", "factors", "out")
@@ -128,7 +128,7 @@ class Operands:
     def caps(self) -> Caps:
         return self._engine.caps
 
-    def run(self, call: Call) -> Any:
+    def run(self, call: DenseCall) -> Any:
         device, engine = self._device, self._engine
         if engine.captures:
             refuse_arrays_while_recording(engine, self._to_host, *self._data)
@@ -143,7 +143,7 @@ class Operands:
                 engine.multiply(problem, memory)
         return downloaded(y, self._out) if self._to_host else y
 
-    def plan(self, call: Call) -> Plan:
+    def plan(self, call: DenseCall) -> Plan:
         if not call.problems:
             shape = call.y[0].shape
             raise ArgumentError(f"The result has shape {shape}, so there is nothing to plan.")
@@ -192,8 +192,8 @@ def describe(
     kernel: str | None,
     scales: tuple[float, float] = (1.0, 1.0),
     y_axes: View | None = None,
-    ending: Ending = NO_ENDING,
-) -> Call:
+    epilogue: Epilogue = NO_EPILOGUE,
+) -> DenseCall:
     """y = alpha × Σ a × b + beta × addend, summed over the last axis of a and of b.
 
     Their other axes, and those of the addend and the residual, are those of y, or of `y_axes` if
@@ -202,7 +202,7 @@ def describe(
     level = precision_for(a, b, precision)
     require_kernel(kernel, DENSE_KERNELS, KERNELS, "weights, in `anygemm.linear`")
     target = y_axes or y[0]
-    extras = addend, ending.residual
+    extras = addend, epilogue.residual
     added = [extra[0].strides if extra else (0,) * len(target.shape) for extra in extras]
     axes = map(BatchAxis, target.shape, a[0].strides, b[0].strides, target.strides, *added)
     x, w = (Origin(FLOAT_TYPES[dtype], view.offset, view.strides[-1]) for view, dtype in (a, b))
@@ -215,7 +215,7 @@ def describe(
         *(Origin(FLOAT_TYPES[extra[1]], extra[0].offset) if extra else None for extra in extras),
     )
     alpha, beta = scales[0], scales[1] if addend else 1.0
-    return Call(
+    return DenseCall(
         y,
         swapped,
         [
@@ -224,8 +224,8 @@ def describe(
                 kernel=kernel,
                 alpha=alpha,
                 beta=beta,
-                activation=ending.activation,
-                residual_first=ending.residual_first,
+                activation=epilogue.activation,
+                residual_first=epilogue.residual_first,
             )
             for one in problems
         ],

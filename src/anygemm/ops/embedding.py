@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from anygemm.core.errors import ArgumentError, IndexingError
-from anygemm.core.problem import Lookup, Stored
+from anygemm.core.ops.matmul import Embedding, Stored
+from anygemm.core.views import View
 from anygemm.ops.arrays import host_array, upload
 from anygemm.ops.batching import pieces
 from anygemm.ops.operands import (
@@ -21,7 +22,6 @@ from anygemm.ops.operands import (
     require_writable,
 )
 from anygemm.runtime.tensor import Tensor
-from anygemm.runtime.views import View
 from anygemm.runtime.weight import Weight
 
 _FLOAT32 = np.dtype(np.float32)
@@ -81,7 +81,7 @@ def _require_rows(ids: Array | Tensor, n: int) -> None:
 
 
 @lru_cache(maxsize=2048)
-def _describe(ids: View, w: Stored, out: Described | None) -> tuple[View, list[Lookup]]:
+def _describe(ids: View, w: Stored, out: Described | None) -> tuple[View, list[Embedding]]:
     shape = (*ids.shape, w.k)
     y, dtype = out or (View.contiguous(shape), _FLOAT32)
     if y.shape != shape or dtype not in FLOAT_TYPES:
@@ -89,4 +89,4 @@ def _describe(ids: View, w: Stored, out: Described | None) -> tuple[View, list[L
     if 0 in shape:
         return y, []
     found = pieces(ids.indexed((..., None)), "f32", y, FLOAT_TYPES[dtype], ())
-    return y, [Lookup(piece.m, w, piece.x, piece.y) for piece in found]
+    return y, [Embedding(piece.m, w, piece.x, piece.y) for piece in found]

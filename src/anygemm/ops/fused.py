@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from anygemm.core.caps import Caps
 from anygemm.core.errors import ArgumentError
 from anygemm.ops.conv import checked_sliding, convolution_operands
-from anygemm.ops.dense import Ending, Operands
+from anygemm.ops.dense import DenseArguments, Epilogue
 from anygemm.ops.matmul import checked_scale, describe_product
 from anygemm.ops.operands import described, require_names
 from anygemm.ops.patches import describe_convolution
-from anygemm.planner.windows import binding_room
+from anygemm.planner.cutting import binding_room
 from anygemm.runtime.tensor import Tensor
 
 
@@ -39,9 +39,9 @@ def convolve(
 ) -> Tensor:
     """`conv2d`, with `pads` as top, left, bottom and right."""
     sliding = checked_sliding(stride, pads, dilation, groups)
-    ending = _ending(activation, residual, residual_first)
+    epilogue = _epilogue(activation, residual, residual_first)
     operands = convolution_operands(x, w, bias, out, None, None, kernel, residual)
-    settings = sliding, binding_room(operands.caps), None, kernel, ending
+    settings = sliding, binding_room(operands.caps), None, kernel, epilogue
     operands.run(describe_convolution(*operands.factors, operands.addend, operands.out, *settings))
     return out
 
@@ -61,23 +61,29 @@ def multiply(
 ) -> Tensor:
     """`gemm`, whose beta × c is the bias."""
     scales = checked_scale("alpha", alpha), checked_scale("beta", beta)
-    ending = _ending(activation, residual, residual_first)
+    epilogue = _epilogue(activation, residual, residual_first)
     named = (("a", a), ("b", b)) if c is None else (("a", a), ("b", b), ("c", c))
-    operands = Operands(named, out, None, None, kernel, bool(beta), residual)
+    operands = DenseArguments(named, out, None, None, kernel, bool(beta), residual)
     call = describe_product(
-        *operands.factors, operands.out, None, kernel, operands.addend, scales=scales, ending=ending
+        *operands.factors,
+        operands.out,
+        None,
+        kernel,
+        operands.addend,
+        scales=scales,
+        epilogue=epilogue,
     )
     operands.run(call)
     return out
 
 
-def _ending(activation: str | None, residual: Tensor | None, residual_first: bool) -> Ending:
+def _epilogue(activation: str | None, residual: Tensor | None, residual_first: bool) -> Epilogue:
     require_names([activation])
     if residual is None:
-        return Ending(activation)
+        return Epilogue(activation)
     if not takes_residual(caps := residual._engine.caps):
         raise ArgumentError(
             f"A residual needs five bindings, and {caps.name} has {caps.max_bindings}. "
             "Add it in a pass of its own."
         )
-    return Ending(activation, described(residual), bool(residual_first))
+    return Epilogue(activation, described(residual), bool(residual_first))

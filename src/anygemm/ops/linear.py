@@ -6,10 +6,11 @@ from typing import Any, NamedTuple, cast, get_args
 from numpy.typing import ArrayLike
 
 from anygemm.core.errors import ArgumentError
+from anygemm.core.ops.matmul import Matmul, Precision, Stored, Strided
 from anygemm.core.plan import Plan
-from anygemm.core.problem import Precision, Problem, Stored, Strided
+from anygemm.core.views import View
 from anygemm.kernels import DENSE_KERNELS, KERNELS
-from anygemm.kernels.parts.output import ACTIVATIONS
+from anygemm.kernels.matmul.parts.output import ACTIVATIONS
 from anygemm.ops.arrays import float_array, upload
 from anygemm.ops.batching import pieces, result_shape
 from anygemm.ops.operands import (
@@ -28,13 +29,12 @@ from anygemm.ops.operands import (
 )
 from anygemm.runtime.device import Device
 from anygemm.runtime.tensor import Tensor
-from anygemm.runtime.views import View
 from anygemm.runtime.weight import Weight
 
 
-class Call(NamedTuple):
+class LinearCall(NamedTuple):
     y: View
-    problems: list[tuple[tuple[int, ...], Problem]]  # each with its matrix of the stack
+    problems: list[tuple[tuple[int, ...], Matmul]]  # each with its matrix of the stack
 
 
 def linear(
@@ -96,7 +96,7 @@ def _checked(
     device: Device | str | None,
     precision: str | None,
     kernel: str | None,
-) -> tuple[Array | Tensor, Array | Tensor | None, Call]:
+) -> tuple[Array | Tensor, Array | Tensor | None, LinearCall]:
     """x and the bias as Tensors or float arrays, and the products that the call comes to."""
     if not isinstance(w, Weight):
         raise ArgumentError(
@@ -133,7 +133,7 @@ def describe(
     activation: str | None,
     precision: str | None,
     kernel: str | None,
-) -> Call:
+) -> LinearCall:
     """Everything that follows from shapes, types and names alone, so that it can be cached."""
     require_one_of("activation", activation, ACTIVATIONS)
     require_one_of("precision", precision, get_args(Precision))
@@ -150,10 +150,10 @@ def describe(
     )
     level = cast(Precision, precision or ("f32" if (dtype, w.format) == ("f32", "F32") else "f16"))
     y = out[0] if out else View.contiguous(shape)
-    return Call(
+    return LinearCall(
         y,
         [
-            (piece.matrix, Problem(piece.m, w, piece.x, piece.y, added, activation, level, kernel))
+            (piece.matrix, Matmul(piece.m, w, piece.x, piece.y, added, activation, level, kernel))
             for piece in pieces(x[0], dtype, y, dtype, stack)
         ],
     )

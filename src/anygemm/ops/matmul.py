@@ -10,7 +10,7 @@ from anygemm.core.errors import ArgumentError
 from anygemm.core.plan import Plan
 from anygemm.ops.arrays import float_array, real_array, upload
 from anygemm.ops.batching import broadcast_shape
-from anygemm.ops.dense import NO_ENDING, Call, Ending, Operands, describe, result
+from anygemm.ops.dense import NO_EPILOGUE, DenseArguments, DenseCall, Epilogue, describe, result
 from anygemm.ops.operands import Array, Described
 from anygemm.runtime.device import Device
 from anygemm.runtime.tensor import Tensor
@@ -31,7 +31,7 @@ def matmul(
 
     Arrays give an array. Any Tensor gives a Tensor, at once, and the work follows on its device.
     """
-    operands = Operands((("a", a), ("b", b)), out, device, precision, kernel)
+    operands = DenseArguments((("a", a), ("b", b)), out, device, precision, kernel)
     return operands.run(describe_product(*operands.factors, operands.out, precision, kernel))
 
 
@@ -69,7 +69,7 @@ def gemm(
         unread = real_array(c, "c")  # only its shape and type count
         c = np.broadcast_to(unread.dtype.type(0), unread.shape)
     named = (("a", a), ("b", b)) if c is None else (("a", a), ("b", b), ("c", c))
-    operands = Operands(named, out, device, precision, kernel, reads_addend=bool(beta))
+    operands = DenseArguments(named, out, device, precision, kernel, reads_addend=bool(beta))
     call = describe_product(
         *operands.factors, operands.out, precision, kernel, operands.addend, number, scales, flips
     )
@@ -85,7 +85,7 @@ def explain(
     kernel: str | None,
 ) -> Plan:
     """The plan that `matmul` would run for these arguments."""
-    operands = Operands((("a", a), ("b", b)), out, device, precision, kernel)
+    operands = DenseArguments((("a", a), ("b", b)), out, device, precision, kernel)
     return operands.plan(describe_product(*operands.factors, operands.out, precision, kernel))
 
 
@@ -117,8 +117,8 @@ def describe_product(
     c_is_number: bool = False,
     scales: tuple[float, float] = (1.0, 1.0),
     flips: tuple[bool, bool] = (False, False),
-    ending: Ending = NO_ENDING,
-) -> Call:
+    epilogue: Epilogue = NO_EPILOGUE,
+) -> DenseCall:
     left, right = (
         view.transposed() if flip and len(view.shape) > 1 else view
         for (view, _), flip in zip((a, b), flips, strict=True)
@@ -139,7 +139,7 @@ def describe_product(
     terms = (*shape, left.shape[-1])
     addend = (c[0].broadcast(shape), c[1]) if c and scales[1] else None
     factors = (left.broadcast(terms), a[1]), (right.broadcast(terms), b[1])
-    return describe(y, *factors, addend, precision, kernel, scales, ending=ending.fitted(shape))
+    return describe(y, *factors, addend, precision, kernel, scales, epilogue=epilogue.fitted(shape))
 
 
 def _result_shape(

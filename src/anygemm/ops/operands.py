@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygemm.core.errors import ArgumentError, DeviceError
-from anygemm.core.problem import FloatType
+from anygemm.core.ops.matmul import FloatType
+from anygemm.core.views import View
 from anygemm.runtime import discovery
 from anygemm.runtime.device import Device
 from anygemm.runtime.engine import Engine
 from anygemm.runtime.tensor import Tensor
-from anygemm.runtime.views import View
 from anygemm.runtime.weight import Weight
 
 FLOAT_TYPES: dict[np.dtype[Any], FloatType] = {np.dtype("f4"): "f32", np.dtype("f2"): "f16"}

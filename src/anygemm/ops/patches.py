@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from anygemm.core.errors import ArgumentError, SizeError
-from anygemm.core.problem import BatchAxis, Dense, Patches, Problem, Strided, Taps
+from anygemm.core.ops.matmul import BatchAxis, Dense, Matmul, Patches, Strided, Taps
+from anygemm.core.views import View
 from anygemm.kernels import CONVOLUTION_KERNELS, DENSE_KERNELS, KERNELS
-from anygemm.ops.dense import NO_ENDING, Call, Ending, describe, precision_for, result
+from anygemm.ops.dense import NO_EPILOGUE, DenseCall, Epilogue, describe, precision_for, result
 from anygemm.ops.operands import FLOAT_TYPES, Described, require_kernel
-from anygemm.runtime.views import View
 
 _MOST_PLACES = 1 << 30  # kernels count pixels and padding in 32 bits
 
@@ -47,8 +47,8 @@ def describe_convolution(
     room: int,
     precision: str | None,
     kernel: str | None,
-    ending: Ending = NO_ENDING,
-) -> Call:
+    epilogue: Epilogue = NO_EPILOGUE,
+) -> DenseCall:
     """`room` is the bytes in one binding. Each filter's elements must be evenly spaced."""
     require_kernel(kernel, CONVOLUTION_KERNELS, KERNELS, "weights, in `anygemm.linear`")
     shape = _result_shape(x[0].shape, w[0].shape, sliding)
@@ -57,28 +57,28 @@ def describe_convolution(
             f"bias must have shape ({shape[1]},), one for each filter, not {bias[0].shape}."
         )
     y = result(shape, np.result_type(*(operand[1] for operand in (x, w, bias) if operand)), out)
-    level, ending = precision_for(w, x, precision), ending.fitted(shape)
+    level, epilogue = precision_for(w, x, precision), epilogue.fitted(shape)
     if 0 in shape:
-        return Call(y, False, [])
+        return DenseCall(y, False, [])
     if bias:
         bias = bias[0].indexed(np.s_[:, None, None]).broadcast(shape), bias[1]
-    written = [y[0], ending.residual[0]] if ending.residual else [y[0]]
+    written = [y[0], epilogue.residual[0]] if epilogue.residual else [y[0]]
     flat = all(merged_stride(view, 2) is not None for view in written)
 
     pointwise = w[0].shape[2:] == (1, 1) and sliding.before == sliding.after == (0, 0)
     if pointwise and kernel in (None, *DENSE_KERNELS):
         image = x[0].indexed(np.s_[..., :: sliding.stride[0], :: sliding.stride[1]])
         if not flat or merged_stride(image, 2) is not None:
-            return _pointwise(w, (image, x[1]), bias, y, sliding.groups, level, kernel, ending)
+            return _pointwise(w, (image, x[1]), bias, y, sliding.groups, level, kernel, epilogue)
 
     # Where one stride does not step through the result's pixels, each row is a product.
     rows = _most_rows(x, w[0].shape[2], shape[3], sliding, room) if flat else 1
     bands = [range(at, min(at + rows, shape[2])) for at in range(0, shape[2], rows)]
     problems = [
         one._replace(precision=level, kernel=kernel if one.w.k or kernel in DENSE_KERNELS else None)
-        for one in _problems(w, x, bias, y, sliding, ending, bands)
+        for one in _problems(w, x, bias, y, sliding, epilogue, bands)
     ]
-    return Call(y, False, problems)
+    return DenseCall(y, False, problems)
 
 
 def _result_shape(x: tuple[int, ...], w: tuple[int, ...], sliding: Sliding) -> tuple[int, ...]:
@@ -116,18 +116,18 @@ def _pointwise(
     groups: int,
     precision: str,
     kernel: str | None,
-    ending: Ending,
-) -> Call:
+    epilogue: Epilogue,
+) -> DenseCall:
     """1×1 filters make a plain product, whose loads can be wide."""
     # The axes are batch, group, filter of the group, height and width; then channel of the group.
     y_axes = y[0].split(1, groups)
     terms = (*y_axes.shape, w[0].shape[1])
     pixels = image[0].split(1, groups).permuted(0, 1, 3, 4, 2).indexed(np.s_[:, :, None])
     taps = w[0].split(0, groups).permuted(0, 1, 3, 4, 2)
-    shifts, residual = (it and (it[0].split(1, groups), it[1]) for it in (bias, ending.residual))
+    shifts, residual = (it and (it[0].split(1, groups), it[1]) for it in (bias, epilogue.residual))
     factors = (taps.broadcast(terms), w[1]), (pixels.broadcast(terms), image[1])
-    ending = ending._replace(residual=residual)
-    return describe(y, *factors, shifts, precision, kernel, y_axes=y_axes, ending=ending)
+    epilogue = epilogue._replace(residual=residual)
+    return describe(y, *factors, shifts, precision, kernel, y_axes=y_axes, epilogue=epilogue)
 
 
 def _most_rows(x: Described, height: int, out_width: int, sliding: Sliding, room: int) -> int:
@@ -145,13 +145,13 @@ def _problems(
     bias: Described | None,
     y: Described,
     sliding: Sliding,
-    ending: Ending,
+    epilogue: Epilogue,
     bands: list[range],
-) -> Iterator[Problem]:
+) -> Iterator[Matmul]:
     """One for each band of the result's rows."""
     (images, filters, _, out_width), groups = y[0].shape, sliding.groups
     m, channels = filters // groups, w[0].shape[1]
-    written = [it[0].strides if it else (0, 0) for it in (y, bias, ending.residual)]
+    written = [it[0].strides if it else (0, 0) for it in (y, bias, epilogue.residual)]
     batch = (
         BatchAxis(images, 0, x[0].strides[0], *(strides[0] for strides in written)),
         BatchAxis(
@@ -161,16 +161,16 @@ def _problems(
     along_k = merged_stride(w[0], 1) if channels else 1
     assert along_k is not None
     for rows in bands:
-        yield Problem(
+        yield Matmul(
             m,
             _patches(x, w[0].shape, sliding, rows, out_width),
             Strided(FLOAT_TYPES[w[1]], w[0].offset, w[0].strides[0], along_k),
             _band(y, rows),
             _band(bias, rows) if bias else None,
-            ending.activation,
+            epilogue.activation,
             batch=batch if images * groups > 1 else (),
-            residual=_band(ending.residual, rows) if ending.residual else None,
-            residual_first=ending.residual_first,
+            residual=_band(epilogue.residual, rows) if epilogue.residual else None,
+            residual_first=epilogue.residual_first,
         )
 
 

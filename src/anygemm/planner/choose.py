@@ -5,21 +5,22 @@ from typing import get_args
 
 from anygemm.core.caps import Caps
 from anygemm.core.errors import KernelError, SizeError
+from anygemm.core.ops.matmul import Dense, Matmul, Precision
 from anygemm.core.plan import Plan
-from anygemm.core.problem import Dense, Precision, Problem
 from anygemm.formats import FORMATS
 from anygemm.kernels import CONVOLUTION_KERNELS, KERNELS
-from anygemm.kernels.base import Config, Kernel, OnMatrixCores
-from anygemm.planner import dense_rules, rules
-from anygemm.planner.dense_schedule import DenseSchedule
-from anygemm.planner.rules import Choice
-from anygemm.planner.schedule import Schedule
+from anygemm.kernels.matmul.base import Config, Kernel, OnMatrixCores
+from anygemm.planner.matmul import dense_rules
+from anygemm.planner.matmul import quantized_rules as rules
+from anygemm.planner.matmul.dense_schedule import DenseSchedule
+from anygemm.planner.matmul.quantized_rules import Choice
+from anygemm.planner.matmul.quantized_schedule import Schedule
 from anygemm.planner.table import Entry, Table
 
 _PRECISIONS = get_args(Precision)  # tightest first
 
 
-def plan(problem: Problem, caps: Caps, table: Table | None = None) -> Plan:
+def plan(problem: Matmul, caps: Caps, table: Table | None = None) -> Plan:
     """The best plan that fits the device. Pure: equal arguments give an equal plan."""
     uses = (dense_rules if isinstance(problem.w, Dense) else rules).ranking(problem, caps)
     found = {name: _first_fit(name, problem, caps) for name in uses}
@@ -61,13 +62,13 @@ def _passed_over(
     }
 
 
-def entry_choice(entry: Entry, problem: Problem, caps: Caps) -> Choice | str:
+def entry_choice(entry: Entry, problem: Matmul, caps: Caps) -> Choice | str:
     """The choice that a table's entry names, or why it cannot run this problem."""
     choice = entry.choice(isinstance(problem.w, Dense), caps)
     return choice if isinstance(choice, str) else choice_refusal(choice, problem, caps) or choice
 
 
-def choice_refusal(choice: Choice, problem: Problem, caps: Caps) -> str | None:
+def choice_refusal(choice: Choice, problem: Matmul, caps: Caps) -> str | None:
     """Why a choice that no rule made cannot run, if it cannot."""
     kernel = choice.kernel
     try:
@@ -84,7 +85,7 @@ def choice_refusal(choice: Choice, problem: Problem, caps: Caps) -> str | None:
 
 
 def plan_choice(
-    problem: Problem, caps: Caps, choice: Choice, reason: str, passed_over: Mapping[str, str]
+    problem: Matmul, caps: Caps, choice: Choice, reason: str, passed_over: Mapping[str, str]
 ) -> Plan:
     """The plan for one given config."""
     schedule, kernel = _schedule(problem, caps, choice), choice.kernel
@@ -101,17 +102,17 @@ def plan_choice(
     )
 
 
-def _schedule(problem: Problem, caps: Caps, choice: Choice) -> Schedule | DenseSchedule:
+def _schedule(problem: Matmul, caps: Caps, choice: Choice) -> Schedule | DenseSchedule:
     return (DenseSchedule if isinstance(problem.w, Dense) else Schedule)(problem, caps, choice)
 
 
-def _refusal(kernel: Config, problem: Problem, caps: Caps) -> str | None:
+def _refusal(kernel: Config, problem: Matmul, caps: Caps) -> str | None:
     if isinstance(kernel, Kernel):
         return kernel.refusal_for(FORMATS[problem.w.format], caps)
     return kernel.refusal(caps)
 
 
-def kernel_refusal(name: str, problem: Problem, caps: Caps) -> str | None:
+def kernel_refusal(name: str, problem: Matmul, caps: Caps) -> str | None:
     """Why no config of a kernel can run a problem, if none can."""
     dense = isinstance(problem.w, Dense)
     if not problem.w.k and not dense and name != "matvec":
@@ -132,7 +133,7 @@ def kernel_refusal(name: str, problem: Problem, caps: Caps) -> str | None:
     return None
 
 
-def _first_fit(name: str, problem: Problem, caps: Caps) -> Choice | str | SizeError:
+def _first_fit(name: str, problem: Matmul, caps: Caps) -> Choice | str | SizeError:
     """A kernel's first candidate that can run, or why its last cannot."""
     if refusal := kernel_refusal(name, problem, caps):
         return refusal

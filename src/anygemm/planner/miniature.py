@@ -4,16 +4,19 @@ A shader depends on which axes are contiguous and on what sizes, strides and off
 when divided by small powers of two. All of that is kept.
 """
 
-from anygemm.core.problem import BatchAxis, Dense, Patches, Problem, Stored, Strided
-from anygemm.kernels.base import Config
-from anygemm.kernels.dense.base import DenseKernel
+from anygemm.core.ops.matmul import BatchAxis, Dense, Matmul, Patches, Stored, Strided
+from anygemm.kernels.matmul.base import Config
+from anygemm.kernels.matmul.dense.base import DenseKernel
 
 _GRAIN = 16  # elements; no load or store is wider
-_STORED_K, _STORED_GRAIN = 4096, 256  # a turn for many subgroups, in whole blocks of any format
+_STORED_K, _STORED_GRAIN = (
+    4096,
+    256,
+)  # an iteration for many subgroups, in whole blocks of any format
 _OUT_WIDTH = 17
 
 
-def miniature(problem: Problem, kernel: Config) -> Problem:
+def miniature(problem: Matmul, kernel: Config) -> Matmul:
     """At most two workgroups along M, along N and along each axis of the batch."""
     w = problem.w
     n = _shrunk(min(w.n, w.slabs[0]), kernel.block_n + 1, _GRAIN)
@@ -53,7 +56,7 @@ def _small_image(patches: Patches, pixels: int) -> Patches:
     return Patches(taps, height, width, width, 1, patches.top, out_width)
 
 
-def _packed(problem: Problem, name: str) -> Problem:
+def _packed(problem: Matmul, name: str) -> Matmul:
     """With the gaps that shrinking left in one operand closed."""
     at, (shape, strides) = problem.placement(name), problem.axes(name)
     patches = problem.w.patches if name == "w" and isinstance(problem.w, Dense) else None
@@ -76,4 +79,4 @@ def _packed(problem: Problem, name: str) -> Problem:
     if name == "w":
         assert isinstance(problem.w, Dense)
         return problem._replace(w=problem.w._replace(at=placed), batch=batch)
-    return Problem(**{**problem._asdict(), name: placed, "batch": batch})
+    return Matmul(**{**problem._asdict(), name: placed, "batch": batch})

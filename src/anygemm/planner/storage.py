@@ -2,14 +2,14 @@
 
 from anygemm.core.caps import Caps
 from anygemm.core.errors import SizeError
+from anygemm.core.ops.matmul import Stored
 from anygemm.core.plan import Dispatch, Extent
-from anygemm.core.problem import Stored
 from anygemm.formats.base import Format
-from anygemm.kernels.parts.weights import slab_params, span_count
-from anygemm.kernels.repack import Repack, repack_params
-from anygemm.kernels.row_exponents import RowExponents
+from anygemm.kernels.matmul.parts.weights import k_tile_count, slab_params
+from anygemm.kernels.setup.repack import Repack, repack_params
+from anygemm.kernels.setup.row_exponents import RowExponents
 from anygemm.layouts import LAYOUTS, Packing, find_packing
-from anygemm.planner.rules import LEAST_BLOCK_N, preferred_layout
+from anygemm.planner.matmul.quantized_rules import LEAST_BLOCK_N, preferred_layout
 from anygemm.planner.table import Shape, Table
 
 _MOST_SLAB_BYTES = 256 << 20  # bounds the second copy that exists while a slab is repacked
@@ -39,7 +39,7 @@ def plan_storage(
     height = packing.layout.tile_rows
     if caps.memory_bytes:  # a weight that fills the device must still upload
         room = min(room, caps.memory_bytes // 8)
-    room -= 32 + format.book_bytes
+    room -= 32 + format.codebook_bytes
     most = max(1, room // (packing.data_bytes(height, k) + height)) * height
     most = min(most, caps.max_grid * LEAST_BLOCK_N)
     if n <= most:
@@ -69,7 +69,7 @@ def plan_upload(packing: Packing, rows: int, k: int, caps: Caps) -> list[Dispatc
         dispatches.append(Dispatch(Repack(), buffers, params, grid))
     if caps.tiles:  # only the matrix kernels narrow weights
         shader = RowExponents(packing, caps.f16_subnormals)
-        spans = span_count(packing.format, k, shader.lanes)
-        params = {**slab_params(packing, rows, k), "spans": spans}
+        k_tiles = k_tile_count(packing.format, k, shader.lanes)
+        params = {**slab_params(packing, rows, k), "k_tiles": k_tiles}
         dispatches.append(Dispatch(shader, {"w": slab}, params, (-(-rows // shader.block_n), 1, 1)))
     return dispatches

@@ -6,9 +6,9 @@ from math import prod
 from typing import Any, NamedTuple
 
 from anygemm.core.caps import Caps
-from anygemm.core.problem import ITEM_BYTES, Dense, Problem, Strided
+from anygemm.core.ops.matmul import ITEM_BYTES, Dense, Matmul, Strided
 from anygemm.kernels import DENSE_KERNELS, KERNELS
-from anygemm.planner.rules import Choice
+from anygemm.planner.matmul.quantized_rules import Choice
 
 KERNEL_VERSION = 1
 """Raise it when kernels change so much that what was measured before would mislead."""
@@ -38,7 +38,7 @@ class Shape(NamedTuple):
     k: int
 
 
-def bucket_of(problem: Problem) -> Bucket:
+def bucket_of(problem: Matmul) -> Bucket:
     w, batch, layout = problem.w, problem.batch, problem.w.layout
     if isinstance(w, Dense) and not w.patches:
         layout = _lie(w.at, [axis.w for axis in batch])
@@ -108,14 +108,14 @@ class Table:
     below: "Table | None" = None
 
     @staticmethod
-    def of(choices: Iterable[tuple[Problem, Choice]]) -> "Table":
+    def of(choices: Iterable[tuple[Matmul, Choice]]) -> "Table":
         return Table({bucket_of(problem): Entry.of(choice) for problem, choice in choices})
 
     def updated(self, newer: "Table") -> "Table":
         entries, layouts = {**self.entries, **newer.entries}, {**self.layouts, **newer.layouts}
         return replace(self, entries=entries, layouts=layouts)
 
-    def entries_for(self, problem: Problem) -> Iterator[tuple[str, Entry]]:
+    def entries_for(self, problem: Matmul) -> Iterator[tuple[str, Entry]]:
         """Each with its table's title, in order of priority."""
         if self.entries and (entry := self.entries.get(bucket_of(problem))):
             yield self.title, entry

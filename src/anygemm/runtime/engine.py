@@ -13,15 +13,15 @@ from anygemm import planner
 from anygemm.backends.base import Backend, Binding, Bytes, Launch, Pipeline
 from anygemm.core.caps import Caps, MatrixTile
 from anygemm.core.errors import ArgumentError, DeviceError, DeviceLostError
+from anygemm.core.ops.matmul import LEAST_TOKENS, Embedding, Matmul
 from anygemm.core.plan import Dispatch, Extent, Plan, Shader
-from anygemm.core.problem import LEAST_TOKENS, Lookup, Problem
-from anygemm.kernels.halves_probe import HalvesProbe
-from anygemm.kernels.probe import Probe
+from anygemm.kernels.setup.halves_probe import HalvesProbe
+from anygemm.kernels.setup.probe import Probe
 from anygemm.lang.builder import ZERO_PARAM
-from anygemm.planner.lookup import plan_lookup
-from anygemm.planner.rules import submission_work
+from anygemm.planner.embedding import plan_lookup
+from anygemm.planner.matmul.quantized_rules import submission_work
 from anygemm.planner.table import Table
-from anygemm.runtime import forks, trust, verdicts
+from anygemm.runtime import forks, verdicts, verification
 from anygemm.runtime.pool import Allocation, Pool
 from anygemm.runtime.table_store import load_tables
 
@@ -77,7 +77,7 @@ class Engine:
         self._lock = threading.RLock()
         self._tuned = tuned  # by this process
         self._table: Table | None = None
-        self._plans: dict[Problem, Plan] = {}
+        self._plans: dict[Matmul, Plan] = {}
         self._launches: dict[tuple[Any, ...], list[Launch]] = {}
         self._scratch = self.pool.take(0)
         self._queued_work, self.submission_work = 0, submission_work(caps)
@@ -171,13 +171,13 @@ class Engine:
             self._plans.clear()
             self._launches.clear()
 
-    def sound_plan(self, problem: Problem) -> Plan:
+    def sound_plan(self, problem: Matmul) -> Plan:
         """The best plan whose kernel passes its check."""
-        while not trust.is_sound(self, plan := self.plan(problem)):
+        while not verification.is_sound(self, plan := self.plan(problem)):
             pass
         return plan
 
-    def plan(self, problem: Problem) -> Plan:
+    def plan(self, problem: Matmul) -> Plan:
         with self:
             return self._plans.get(problem) or _remember(
                 self._plans, problem, planner.plan(problem, self.caps, self.table)
@@ -229,7 +229,7 @@ class Engine:
         named = dict(zip(names, operands, strict=True))
         return self.bind(plan.dispatches, {**named, "scratch": self._scratch})
 
-    def multiply(self, problem: Problem, operands: Sequence[Allocation]) -> None:
+    def multiply(self, problem: Matmul, operands: Sequence[Allocation]) -> None:
         """Queue or record a product. Every eager call passes here."""
         key = (problem, *[operand.buffer for operand in operands])
         work = problem.work
@@ -244,7 +244,7 @@ class Engine:
                 for launch in launches:
                     self._queue([launch], operands, self.submission_work)
 
-    def look_up(self, lookup: Lookup, operands: Sequence[Allocation]) -> None:
+    def look_up(self, lookup: Embedding, operands: Sequence[Allocation]) -> None:
         """Queue or record a look-up of rows. `operands` are the ids, y and the slabs."""
         key = (lookup, *[operand.buffer for operand in operands])
         with self:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from anygemm.kernels.repack import source_table
+from anygemm.kernels.setup.repack import source_table
 from anygemm.layouts import Packing
 from anygemm.planner.storage import plan_upload
 from anygemm.runtime.pool import Allocation
@@ -25,8 +25,10 @@ def upload_slab(engine: Engine, packing: Packing, raw: NDArray[np.uint8], k: int
             memory |= {"raw": engine.upload(data), "table": engine.upload(source_table(packing))}
         elif k:
             engine.backend.write(memory["w"].buffer, 0, data)
-        if book := packing.format.book:
-            engine.backend.write(memory["w"].buffer, packing.book_at(len(raw), k), book.data)
+        if codebook := packing.format.codebook:
+            engine.backend.write(
+                memory["w"].buffer, packing.codebook_at(len(raw), k), codebook.data
+            )
         engine.backend.run(engine.bind(plan_upload(packing, len(raw), k, engine.caps), memory))
         engine.backend.flush()
     return memory["w"]

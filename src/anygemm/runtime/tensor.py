@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from anygemm.core.errors import ArgumentError
+from anygemm.core.views import View
 from anygemm.runtime.device import Device
 from anygemm.runtime.engine import Engine
 from anygemm.runtime.pool import Allocation
-from anygemm.runtime.views import View
 
 
 class Tensor:

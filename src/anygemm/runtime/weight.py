@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygemm.core.errors import ArgumentError
-from anygemm.core.problem import Stored
+from anygemm.core.ops.matmul import Stored
 from anygemm.formats import FORMATS
 from anygemm.layouts import find_packing
 from anygemm.planner.storage import plan_storage

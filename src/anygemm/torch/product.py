@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from anygemm.core.views import View
 from anygemm.ops.arrays import asarray, float_array
 from anygemm.ops.embedding import embedding
 from anygemm.ops.linear import linear
 from anygemm.ops.matmul import gemm, matmul
 from anygemm.ops.operands import Array, allocated
-from anygemm.runtime.views import View
 from anygemm.runtime.weight import Weight
 
 _DECODED_BYTES = 16 << 20  # of the weight at one time

@@ -50,12 +50,12 @@ class LayoutContest:
                 and (layout == self._default or pipelines.spilled(plan) <= search.most_spilled)
                 for search, plan in zip(self._searches, plans, strict=True)
             )
-            if fit and layout not in self._searches[0].rig.copies:
+            if fit and layout not in self._searches[0].harness.copies:
                 with suppress(OutOfMemoryError):
                     copies = self._weight.copies(self._device, self._stored[layout], on_gpu)
                     for search in self._searches:
-                        search.rig.copies[layout] = copies
-            if not fit or layout not in self._searches[0].rig.copies:
+                        search.harness.copies[layout] = copies
+            if not fit or layout not in self._searches[0].harness.copies:
                 del self.plans[layout]
 
     def decide(self, stopwatch: Stopwatch, deadline: float) -> tuple[TunedLayout, Table] | None:
@@ -66,7 +66,7 @@ class LayoutContest:
         for at, search in enumerate(self._searches):
             if stopwatch.now() > deadline:
                 return None
-            runs = [search.rig.record(plans[at], search.count) for plans in self.plans.values()]
+            runs = [search.harness.record(plans[at], search.count) for plans in self.plans.values()]
             for own, timed in zip(samples.values(), stopwatch.in_turn(runs), strict=True):
                 own.append(timed)
         overall = {
@@ -81,7 +81,7 @@ class LayoutContest:
             if (
                 beats(overall[layout], default)
                 and all(median(own) <= _MOST_LOSS * median(rival) for own, rival in by_m)
-                and all(search.rig.is_right(plan) for search, plan in checks)
+                and all(search.harness.is_right(plan) for search, plan in checks)
             ):
                 problems = (plan.problem for plan in self.plans[layout])
                 entries = Table.of(zip(problems, self._choices, strict=True)).entries

@@ -5,12 +5,12 @@ from functools import cache, cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from anygemm.core.problem import ITEM_BYTES, Problem, Stored
+from anygemm.core.ops.matmul import ITEM_BYTES, Matmul, Stored
+from anygemm.core.views import DTYPES, view_of
 from anygemm.formats import FORMATS
 from anygemm.runtime.device import Device
 from anygemm.runtime.engine import Engine
 from anygemm.runtime.pool import Allocation
-from anygemm.runtime.views import DTYPES, view_of
 from anygemm.runtime.weight import Weight
 
 _COLD_BYTES = 200_000_000  # several times any GPU's cache
@@ -19,7 +19,7 @@ _MOST_COPIES = 128  # each costs the host a binding for every candidate
 _VALUES, _ROWS = 1_000_003, 251
 
 
-def buffer_bytes(problem: Problem, name: str) -> int:
+def buffer_bytes(problem: Matmul, name: str) -> int:
     return view_of(problem, name).reach().stop * ITEM_BYTES[problem.placement(name).dtype]
 
 
@@ -29,13 +29,13 @@ def _gaussian(name: str, dtype: str) -> NDArray[np.floating]:
     return values.astype(DTYPES[dtype])
 
 
-def upload_gaussian(engine: Engine, problem: Problem, name: str) -> Allocation:
+def upload_gaussian(engine: Engine, problem: Matmul, name: str) -> Allocation:
     values = _gaussian(name, problem.placement(name).dtype)
     return engine.upload(np.resize(values, view_of(problem, name).reach().stop).view(np.uint8))
 
 
 def gaussian_rows(
-    problem: Problem, name: str, item: tuple[int, ...], rows: NDArray[np.intp]
+    problem: Matmul, name: str, item: tuple[int, ...], rows: NDArray[np.intp]
 ) -> NDArray[np.float64]:
     """Rows of one matrix of the batch, as `upload_gaussian` fills them."""
     (_, k), (down, along), offset = view_of(problem, name).indexed(item)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anygemm.core.problem import ERROR_BOUNDS, Problem
-from anygemm.runtime.views import View, view_of
+from anygemm.core.ops.matmul import ERROR_BOUNDS, Matmul
+from anygemm.core.views import View, view_of
 from anygemm.tuner.operands import RandomWeight, buffer_bytes, gaussian_rows
 
 _TOKENS, _ROWS = 64, 128
@@ -25,7 +25,7 @@ def _spread(count: int, most: int) -> NDArray[np.intp]:
 
 
 class Oracle:
-    def __init__(self, problem: Problem, weight: RandomWeight | None) -> None:
+    def __init__(self, problem: Matmul, weight: RandomWeight | None) -> None:
         self._y = view_of(problem, "y")
         self._tokens, self._rows = _spread(problem.m, _TOKENS), _spread(problem.w.n, _ROWS)
         batch = self._y.shape[:-2]

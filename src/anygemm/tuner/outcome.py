@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Plan
-from anygemm.core.problem import Problem
 
 
-def title(problem: Problem) -> str:
+def title(problem: Matmul) -> str:
     batch = "".join(f"{axis.size} × " for axis in problem.batch)
     return f"{batch}{problem.w.format} [{problem.w.n}, {problem.w.k}] at M = {problem.m}"
 

@@ -32,8 +32,8 @@ def tune(
     the operands' shapes, types and strides count. `refuted` also tries what the priors deny.
     """
     # Imported here to keep `import anygemm` short.
-    from anygemm.tuner.campaign import Campaign
     from anygemm.tuner.subjects import gather
+    from anygemm.tuner.tuning_run import TuningRun
 
     if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < seconds < math.inf:
         raise ArgumentError(f"seconds must be a positive, finite number, not {seconds!r}.")
@@ -46,8 +46,8 @@ def tune(
         if not problem.m * problem.w.n * problem.w.k:
             raise ArgumentError("An empty product has nothing to tune. Leave it out.")
         problems.append((problem, isinstance(w, Weight) and len(w.shape) == 2))
-    campaign = Campaign(target, _tell if progress else lambda _: None, refuted)
-    tuning = campaign.run(gather(problems), float(seconds))
+    tuning_run = TuningRun(target, _tell if progress else lambda _: None, refuted)
+    tuning = tuning_run.run(gather(problems), float(seconds))
     if tuning.unsaved:
         warn_caller(tuning.unsaved, RuntimeWarning)
     return tuning

@@ -16,16 +16,16 @@ from anygemm.core.errors import (
     SizeError,
     warn_caller,
 )
+from anygemm.core.ops.matmul import Dense
 from anygemm.core.plan import Plan
-from anygemm.core.problem import Dense
-from anygemm.kernels.base import Config
+from anygemm.kernels.matmul.base import Config
 from anygemm.planner.choose import plan_choice
-from anygemm.planner.rules import Choice
+from anygemm.planner.matmul.quantized_rules import Choice
 from anygemm.planner.table import Entry
+from anygemm.tuner.harness import Harness
 from anygemm.tuner.outcome import Tuned, title
 from anygemm.tuner.pipelines import Pipelines
 from anygemm.tuner.priors import Priors
-from anygemm.tuner.rig import Rig
 from anygemm.tuner.space import Space, in_turn
 from anygemm.tuner.timing import ROUNDS, Stopwatch, beats
 
@@ -49,11 +49,11 @@ class Search:
         default: Plan,
         caps: Caps,
         priors: Priors,
-        rig: Rig,
+        harness: Harness,
         pipelines: Pipelines,
         stopwatch: Stopwatch,
     ) -> None:
-        self.problem, self.rig, self._caps = default.problem, rig, caps
+        self.problem, self.harness, self._caps = default.problem, harness, caps
         self._pipelines, self._stopwatch = pipelines, stopwatch
         entry = Entry(default.kernel, default.config, default.splits)
         choice = entry.choice(isinstance(self.problem.w, Dense), caps)
@@ -70,7 +70,7 @@ class Search:
         if error := pipelines.failure(default):
             raise KernelError(f"Its default kernel does not build: {error}")
         self.most_spilled = pipelines.spilled(default)
-        self.is_right = rig.is_right(default)
+        self.is_right = harness.is_right(default)
         if not self.is_right:
             warn_caller(
                 f"The kernel {default.kernel!r} gives a wrong result for {title(self.problem)} on "
@@ -84,9 +84,9 @@ class Search:
     def calibrate(self) -> None:
         """Time the default, and find how many products make a sample."""
         watch, plan = self._stopwatch, self.default.plan
-        copies = len(self.rig.copies[self.problem.w.layout])
-        rough = self.rig.record(
-            plan, watch.count_for(watch.as_is(self.rig.record(plan, 1)), copies)
+        copies = len(self.harness.copies[self.problem.w.layout])
+        rough = self.harness.record(
+            plan, watch.count_for(watch.as_is(self.harness.record(plan, 1)), copies)
         )
         seconds = watch.sample(rough)
         self.count, self._seconds = watch.count_for(seconds, copies), (seconds, seconds)
@@ -172,7 +172,7 @@ class Search:
         return self._neighbours[choice]
 
     def _screen(self, candidate: Candidate, hopeless: float) -> float:
-        run = self.rig.record(candidate.plan, self.count)
+        run = self.harness.record(candidate.plan, self.count)
         # A driver may finish building a pipeline in its first run.
         best = min(self._stopwatch.sample(run), self._stopwatch.sample(run))
         return best if best > hopeless else min(best, self._stopwatch.sample(run))
@@ -184,14 +184,14 @@ class Search:
                 return
             right = False
             with self._rejecting(candidate):
-                if not (right := self.rig.is_right(candidate.plan)):
+                if not (right := self.harness.is_right(candidate.plan)):
                     self._reject(candidate, "wrong")
             if right:
                 yield candidate
 
     def _hold_finals(self, finalists: Sequence[Candidate]) -> None:
         entrants = {it.choice: it for it in (self.default, self.champion, *finalists)}
-        runs = [self.rig.record(it.plan, self.count) for it in entrants.values()]
+        runs = [self.harness.record(it.plan, self.count) for it in entrants.values()]
         samples = dict(zip(entrants, self._stopwatch.in_turn(runs), strict=True))
         default, champion = samples[self.default.choice], samples[self.champion.choice]
         self._scores |= {choice: median(own) / median(default) for choice, own in samples.items()}

@@ -6,11 +6,12 @@ from itertools import islice, zip_longest
 from typing import Any, TypeVar
 
 from anygemm.core.caps import Caps
-from anygemm.core.problem import Dense, Problem
-from anygemm.kernels.base import Config
-from anygemm.planner import dense_rules, rules
+from anygemm.core.ops.matmul import Dense, Matmul
+from anygemm.kernels.matmul.base import Config
 from anygemm.planner.choose import choice_refusal, kernel_refusal
-from anygemm.planner.rules import Choice
+from anygemm.planner.matmul import dense_rules
+from anygemm.planner.matmul import quantized_rules as rules
+from anygemm.planner.matmul.quantized_rules import Choice
 from anygemm.planner.table import Entry
 from anygemm.tuner.priors import Prior, Priors
 
@@ -29,7 +30,7 @@ def in_turn(lists: Sequence[Sequence[Item]]) -> list[Item]:
 class Space:
     """Every choice that it gives can run, and is not denied."""
 
-    def __init__(self, problem: Problem, caps: Caps, priors: Priors, default: Choice) -> None:
+    def __init__(self, problem: Matmul, caps: Caps, priors: Priors, default: Choice) -> None:
         self._problem, self._caps, self._priors, self._default = problem, caps, priors, default
         self._dense = isinstance(problem.w, Dense)
         own = dense_rules if self._dense else rules

@@ -7,13 +7,13 @@ from anygemm.bench.dry_run import Setup, plan_product
 from anygemm.bench.suite import distinct_matrices
 from anygemm.core.caps import Caps
 from anygemm.core.errors import KernelError, OutOfMemoryError, SizeError
-from anygemm.core.problem import Dense, Problem, Stored, Strided
+from anygemm.core.ops.matmul import Dense, Matmul, Stored, Strided
+from anygemm.core.views import view_of
 from anygemm.formats import FORMATS
 from anygemm.gguf_file import GgufFile
 from anygemm.layouts import LAYOUTS
 from anygemm.planner.table import bucket_of
 from anygemm.runtime import settings
-from anygemm.runtime.views import view_of
 from anygemm.tuner.operands import buffer_bytes, copy_count, stored_bytes
 
 _UNKNOWN_MEMORY = 4 << 30
@@ -24,7 +24,7 @@ _MOST_SIMULATED_WEIGHTS = 1 << 21  # beyond this, one product outlasts any budge
 class Subject:
     w: Stored | Dense
     free_layout: bool  # whether other layouts are tried
-    problems: list[Problem] = field(default_factory=list)
+    problems: list[Matmul] = field(default_factory=list)
 
     def nbytes(self, on_gpu: bool) -> int:
         """The device memory that tuning it takes, less scratch."""
@@ -36,7 +36,7 @@ class Subject:
         return total
 
 
-def gather(problems: Iterable[tuple[Problem, bool]]) -> list[Subject]:
+def gather(problems: Iterable[tuple[Matmul, bool]]) -> list[Subject]:
     """From problems, each with whether its layout is free. One serves for all of its bucket."""
     subjects: dict[tuple[Stored | Dense, bool], Subject] = {}
     buckets = set()
@@ -51,18 +51,18 @@ def gather(problems: Iterable[tuple[Problem, bool]]) -> list[Subject]:
     return list(subjects.values())
 
 
-def in_shifts(subjects: Sequence[Subject], caps: Caps, on_gpu: bool) -> Iterator[list[Subject]]:
+def in_batches(subjects: Sequence[Subject], caps: Caps, on_gpu: bool) -> Iterator[list[Subject]]:
     """Groups that fit a quarter of the memory. A group shares its compiling and its warming."""
     room, held = (caps.memory_bytes or _UNKNOWN_MEMORY) // 4, 0
-    shift: list[Subject] = []
+    batch: list[Subject] = []
     for subject in subjects:
-        if shift and held + subject.nbytes(on_gpu) > room:
-            yield shift
-            shift, held = [], 0
-        shift.append(subject)
+        if batch and held + subject.nbytes(on_gpu) > room:
+            yield batch
+            batch, held = [], 0
+        batch.append(subject)
         held += subject.nbytes(on_gpu)
-    if shift:
-        yield shift
+    if batch:
+        yield batch
 
 
 def of_shape(format: str, n: int, k: int, ms: Sequence[int], setup: Setup) -> list[Subject]:
@@ -90,7 +90,7 @@ def of_file(
     return gather(problems), skipped
 
 
-def _near_the_start(problem: Problem) -> Problem:
+def _near_the_start(problem: Matmul) -> Matmul:
     """A view deep in a large tensor needs no buffer so large. Its alignment is kept."""
 
     def moved(name: str) -> Strided:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from statistics import median
 
-from anygemm.tuner.rig import Run
+from anygemm.tuner.harness import Recorded
 
 ROUNDS = 7
 LEAST_GAIN = 1.02
@@ -21,7 +21,7 @@ class Clock:
     def now(self) -> float:
         return time.perf_counter()
 
-    def time(self, run: Run) -> float:
+    def time(self, run: Recorded) -> float:
         """Run it, and give the seconds by the device's clock."""
         with run.engine:
             return run.engine.backend.time(run.replay)
@@ -33,7 +33,7 @@ class Stopwatch:
         self._busy_until = -float("inf")
         self.warming = 0.0  # seconds so far
 
-    def sample(self, run: Run) -> float:
+    def sample(self, run: Recorded) -> float:
         """Seconds for one product. After a pause, the device is warmed first."""
         start = self.now()
         if self._on_gpu and (pause := start - self._busy_until) > _PAUSE_SECONDS:
@@ -44,10 +44,10 @@ class Stopwatch:
         self._busy_until = self.now()
         return seconds
 
-    def as_is(self, run: Run) -> float:
+    def as_is(self, run: Recorded) -> float:
         return max(self._clock.time(run), _TICK) / run.count
 
-    def in_turn(self, runs: Sequence[Run]) -> list[list[float]]:
+    def in_turn(self, runs: Sequence[Recorded]) -> list[list[float]]:
         """Each run's samples. They take turns, so that a drift in the clocks touches all alike."""
         rounds = [[self.sample(run) for run in runs] for _ in range(ROUNDS)]
         return [list(samples) for samples in zip(*rounds, strict=True)]

@@ -94,7 +94,7 @@ class Simulator:
     def read(self, buffer: Buffer, offset: int, into: Bytes) -> None:
         into[:] = buffer.span(offset, len(into), "read")
 
-    def landing(self, nbytes: int) -> Bytes:
+    def pinned_buffer(self, nbytes: int) -> Bytes:
         return np.empty(nbytes, np.uint8)
 
     def compile(self, program: Program) -> Pipeline:

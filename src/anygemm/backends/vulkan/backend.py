@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from anygemm.backends.base import Binding, Bytes
 from anygemm.backends.driven import DrivenBackend
 from anygemm.backends.vulkan.device import Device
-from anygemm.backends.vulkan.landings import Landings
 from anygemm.backends.vulkan.launches import Binder, Launch
 from anygemm.backends.vulkan.memory import Buffer, Memory
 from anygemm.backends.vulkan.physical import PhysicalDevice
+from anygemm.backends.vulkan.pinned import PinnedBuffers
 from anygemm.backends.vulkan.pipelines import Compiler, Pipeline
 from anygemm.backends.vulkan.queue import Queue
 from anygemm.backends.vulkan.replays import Recorder, Replay
@@ -30,7 +30,7 @@ class VulkanBackend(DrivenBackend):
         except BaseException:
             device.close()
             raise
-        self._landings = Landings(device, self._queue)
+        self._pinned = PinnedBuffers(device, self._queue)
         self._compiler = Compiler(device)
         self._binder = Binder(device)
         super().__init__()
@@ -54,14 +54,14 @@ class VulkanBackend(DrivenBackend):
     def read(self, buffer: Buffer, offset: int, into: Bytes) -> None:
         with self._lock:
             self._device.require_usable()
-            if not self._landings.download(buffer, offset, into):
+            if not self._pinned.download(buffer, offset, into):
                 self._staging.download(buffer, offset, into)
             self._tidy()
 
-    def landing(self, nbytes: int) -> Bytes:
+    def pinned_buffer(self, nbytes: int) -> Bytes:
         with self._lock:
             self._device.require_usable()
-            return self._landings.make(nbytes)
+            return self._pinned.make(nbytes)
 
     def compile(self, program: Program) -> Pipeline:
         return self._compiler.compile(program)
@@ -120,7 +120,7 @@ class VulkanBackend(DrivenBackend):
         self._compiler.wait_until_idle()
         self._staging.abandon()
         self._device.close()
-        self._landings.abandon()
+        self._pinned.abandon()
         self._queue.abandon()
 
     def _tidy(self) -> None:

@@ -70,7 +70,7 @@ class WebGpuBackend(DrivenBackend):
             refuse_destroyed([buffer])
             self._transfers.download(buffer, offset, into)
 
-    def landing(self, nbytes: int) -> Bytes:
+    def pinned_buffer(self, nbytes: int) -> Bytes:
         return np.empty(nbytes, np.uint8)
 
     def compile(self, program: Program) -> Pipeline:

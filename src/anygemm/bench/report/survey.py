@@ -15,12 +15,12 @@ from anygemm.bench.report.sources import Source, random_source
 from anygemm.bench.suite import Progress, default_sizes, is_gpu
 from anygemm.core.caps import Caps
 from anygemm.core.errors import ArgumentError, DeviceLostError, Error
+from anygemm.core.ops.matmul import ERROR_BOUNDS
 from anygemm.core.plan import Plan, Shader
-from anygemm.core.problem import ERROR_BOUNDS
 from anygemm.core.release import release
 from anygemm.formats import FORMATS, find_format
 from anygemm.kernels import KERNELS
-from anygemm.kernels.base import OnMatrixCores
+from anygemm.kernels.matmul.base import OnMatrixCores
 from anygemm.layouts import find_packing
 from anygemm.planner.storage import plan_upload
 from anygemm.runtime.device import Device

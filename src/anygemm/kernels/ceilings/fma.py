@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from anygemm.lang import Builder, Program, Var, f32, fma, loop, opaque
 
-_IN_A_TURN = 256  # counting a turn takes about three issue slots from these
+_IN_AN_ITERATION = 256  # counting an iteration takes about three issue slots from these
 _ONE = 0x3F800000
 
 
@@ -28,16 +28,16 @@ class FmaCeiling:
 
     @property
     def flops(self) -> int:
-        """Of one workgroup in one turn."""
-        return 2 * _IN_A_TURN * self.invocations
+        """Of one workgroup in one iteration."""
+        return 2 * _IN_AN_ITERATION * self.invocations
 
     def given(self) -> NDArray[np.uint8]:
         return self._numbers().astype("<f4").ravel().view(np.uint8)
 
-    def expected(self, turns: int) -> NDArray[np.float32]:
+    def expected(self, iterations: int) -> NDArray[np.float32]:
         """What each workgroup writes."""
         numbers = self._numbers()
-        return np.array(numbers[1:].sum(axis=0) + numbers[0] * turns * _IN_A_TURN, "<f4")
+        return np.array(numbers[1:].sum(axis=0) + numbers[0] * iterations * _IN_AN_ITERATION, "<f4")
 
     def program(self) -> Program:
         with Builder(self.name, self.invocations) as b:
@@ -46,8 +46,8 @@ class FmaCeiling:
                 given[b.invocation + row * self.invocations] for row in range(1 + self.chains)
             )
             factor, chains = opaque(_ONE).bitcast(f32), [Var(start) for start in starts]
-            with loop(0, b.param("turns")):
-                for chain in chains * (_IN_A_TURN // self.chains):
+            with loop(0, b.param("iterations")):
+                for chain in chains * (_IN_AN_ITERATION // self.chains):
                     chain.value = fma(chain.value, factor, step)
             first, *others = (chain.value for chain in chains)
             found[b.workgroup[0] * self.invocations + b.invocation] = sum(others, first)

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygemm.core.caps import MatrixTile
-from anygemm.kernels.parts.fragments import matrix_types, zero_sums
+from anygemm.kernels.matmul.parts.fragments import matrix_types, zero_accumulators
 from anygemm.lang import Builder, Program, f16, f32, loop, muladd
 
-_STEPS = 4  # in one turn, so that counting turns costs next to nothing
+_STEPS = 4  # in one iteration, so that counting them costs next to nothing
 
 
 @dataclass(frozen=True)
@@ -38,17 +38,17 @@ class MatrixCeiling:
 
     @property
     def flops(self) -> int:
-        """Of one workgroup in one turn."""
+        """Of one workgroup in one iteration."""
         sums = self.subgroups * self.rows * self.columns
         return 2 * self.tile.m * self.tile.n * self.tile.k * sums * _STEPS
 
     def given(self) -> NDArray[np.uint8]:
         return np.concatenate([each.ravel() for each in self._tiles()]).astype("<f2").view(np.uint8)
 
-    def expected(self, turns: int) -> NDArray[np.float32]:
+    def expected(self, iterations: int) -> NDArray[np.float32]:
         """What each workgroup writes."""
         a, b = self._tiles()
-        sums = (a[:, None] @ b[None]).ravel() * turns * _STEPS
+        sums = (a[:, None] @ b[None]).ravel() * iterations * _STEPS
         return np.tile(sums, self.subgroups).astype("<f4")
 
     def program(self) -> Program:
@@ -60,9 +60,9 @@ class MatrixCeiling:
             left = [given.load_matrix(of_a, i * m * k, k) for i in range(self.rows)]
             starts = [(self.rows * m + j * n) * k for j in range(self.columns)]
             right = [given.load_matrix(of_b, start, n) for start in starts]
-            sums = zero_sums(self.tile, self.rows, self.columns)
+            sums = zero_accumulators(self.tile, self.rows, self.columns)
             places = list(product(range(self.rows), range(self.columns)))
-            with loop(0, b.param("turns")):
+            with loop(0, b.param("iterations")):
                 for i, j in places * _STEPS:
                     sums[i][j].value = muladd(left[i], right[j], sums[i][j].value)
             first = (b.workgroup[0] * self.subgroups + b.subgroup) * len(places)

@@ -4,7 +4,8 @@ from math import prod
 
 import numpy as np
 
-from anygemm.kernels.graph.terms import Read
+from anygemm.core.views import View
+from anygemm.kernels.elementwise.terms import Read
 from anygemm.onnx.builder import MOST_FOLDED, Builder, foldable
 from anygemm.onnx.graph import BOOL, I64, Array, Node
 from anygemm.onnx.operators.base import Operator, any_value, axis_of, one_of
@@ -12,7 +13,6 @@ from anygemm.onnx.operators.elementwise import cast, compute
 from anygemm.onnx.operators.shapes import concatenate
 from anygemm.onnx.steps import GatherStep
 from anygemm.onnx.values import Lazy, Placed, Value, integers, is_contiguous, require_integers
-from anygemm.runtime.views import View
 
 
 def _check_indices(g: Builder, indices: Value, entries: int) -> None:

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from anygemm.kernels.graph.terms import Call, Read
+from anygemm.core.views import View
+from anygemm.kernels.elementwise.terms import Call, Read
 from anygemm.onnx.builder import Builder
 from anygemm.onnx.fusion import scale_of
 from anygemm.onnx.graph import Node
 from anygemm.onnx.operators.base import Operator, any_value
 from anygemm.onnx.steps import MatmulStep
 from anygemm.onnx.values import Lazy, Placed, Value
-from anygemm.runtime.views import View
 
 
 def _factor(g: Builder, x: Value) -> tuple[Placed, float]:

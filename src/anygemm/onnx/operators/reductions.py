@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from anygemm.kernels.graph.rows import RowKind
-from anygemm.kernels.graph.terms import Read
+from anygemm.kernels.elementwise.terms import Read
+from anygemm.kernels.rowwise.rows import RowKind
 from anygemm.onnx.builder import Builder, foldable
 from anygemm.onnx.graph import BOOL, F32, I32, Array, Node
 from anygemm.onnx.operators.base import Operator, any_value, axis_of, one_of, require_within

@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from anygemm.kernels.graph.terms import Read
+from anygemm.kernels.elementwise.terms import Read
 from anygemm.onnx.builder import Builder, foldable
 from anygemm.onnx.graph import Array, Node
 from anygemm.onnx.operators.base import Operator, any_value, axis_of

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from anygemm.kernels.graph.pool import Slide
-from anygemm.kernels.graph.terms import Read
+from anygemm.kernels.elementwise.pool import Slide
+from anygemm.kernels.elementwise.terms import Read
 from anygemm.onnx.builder import Builder
 from anygemm.onnx.graph import Node, Shape
 from anygemm.onnx.limits import MOST_POOL_TAPS

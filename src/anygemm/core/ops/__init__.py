@@ -1,0 +1,1 @@
+"""The ops: what each computes, described without its data."""

@@ -1,0 +1,1 @@
+"""Attention, and the rope and KV cache around it."""

@@ -1,0 +1,1 @@
+"""Kernels in which an invocation makes a few elements by itself."""

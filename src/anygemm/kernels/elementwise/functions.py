@@ -1,0 +1,200 @@
+"""The functions of single elements. Floats are f32; integers and truth values are i32."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+from anygemm.kernels.matmul.parts.output import ACTIVATIONS
+from anygemm.lang import Value, exp, f32, fma, i32, inverse_sqrt, maximum, select, typed, u32
+from anygemm.lang.halves import narrow, widen
+
+INFINITY, NAN = 0x7F800000, 0x7FC00000
+_POWER_BITS = 6  # of a whole exponent that is multiplied out; the error grows with the exponent
+
+
+def from_bits(bits: int) -> Value:
+    """The way to write infinity or NaN, which no constant may be."""
+    return typed(bits, u32).bitcast(f32)
+
+
+def _is_nan(x: Value) -> Value:
+    return x.bitcast(u32) & 0x7FFFFFFF > INFINITY  # a driver may take x != x to be false
+
+
+def _truth(condition: Value) -> Value:
+    return select(condition, typed(1, i32), 0)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """The constant term comes first."""
+    total = typed(coefficients[-1], f32)
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, coefficient)
+    return total
+
+
+def larger(a: Value, b: Value) -> Value:
+    """Keeps a NaN, which the device's own maximum drops."""
+    return select((a < b) | _is_nan(b) if a.type.is_float else a < b, b, a)
+
+
+def smaller(a: Value, b: Value) -> Value:
+    return select((b < a) | _is_nan(b) if a.type.is_float else b < a, b, a)
+
+
+def _abs(x: Value) -> Value:
+    return abs(x) if x.type.is_float else select(x < 0, 0 - x, x)
+
+
+def _divide(a: Value, b: Value) -> Value:
+    """Integers round toward zero."""
+    if a.type.is_float:
+        return a / b
+    quotient = (_abs(a).bitcast(u32) / maximum(_abs(b).bitcast(u32), 1)).bitcast(i32)
+    return select(a ^ b < 0, 0 - quotient, quotient)
+
+
+def _remainder(a: Value, b: Value) -> Value:
+    return a - _divide(a, b) * b
+
+
+def _modulo(a: Value, b: Value) -> Value:
+    rest = _remainder(a, b)
+    return select(rest.ne(0) & (rest ^ b < 0), rest + b, rest)
+
+
+def _floor(x: Value) -> Value:
+    fractional = abs(x) < 2.0**23
+    whole = select(fractional, x, 0.0).to(i32).to(f32)
+    return select(fractional, select(x < whole, whole - 1.0, whole), x)
+
+
+def _to_integer(x: Value) -> Value:
+    """Saturates, and gives 0 for NaN. Each back end has a rule of its own for those."""
+    if not x.type.is_float:
+        return x.to(i32)
+    fits = x.bitcast(u32) & 0x7FFFFFFF < 0x4F000000  # the bits of 2³¹
+    limit = x.bitcast(i32) >> 31 ^ 0x7FFFFFFF
+    return select(fits, select(fits, x, 0.0).to(i32), select(_is_nan(x), 0, limit))
+
+
+def _split(x: Value) -> tuple[Value, Value]:
+    """A positive x as m × 2^e, with m from √½ to √2. By its bits: a device may flush subnormals."""
+    bits = x.bitcast(i32)
+    subnormal = bits < 1 << 23
+    bits = select(subnormal, bits.to(f32).bitcast(i32) - (149 << 23), bits)
+    exponent = bits - 0x3F3504F3 >> 23  # the bits of √½
+    return (bits - (exponent << 23)).bitcast(f32), exponent
+
+
+def _shifted(x: Value, exponent: Value) -> Value:
+    """x × 2^exponent, if both that and x are normal."""
+    return (x.bitcast(i32) + (exponent << 23)).bitcast(f32)
+
+
+def _with_edges(x: Value, result: Value, at_zero: Value) -> Value:
+    """Completes a function of positive numbers that grows without bound."""
+    bits = x.bitcast(i32)
+    result = select(bits < 0, from_bits(NAN), select(bits < INFINITY, result, x))
+    return select((bits << 1).eq(0), at_zero, result)
+
+
+def _sqrt(x: Value) -> Value:
+    """A step of Newton's method from a root of 12 bits, which is all that a square's root has.
+
+    Such a root squares exactly, so the step is then zero even where an fma rounds twice.
+    """
+    mantissa, exponent = _split(x)
+    square = _shifted(mantissa, exponent & 1)
+    inverse = inverse_sqrt(square)
+    root = ((square * inverse).bitcast(u32) + (1 << 11) & 0xFFFFF000).bitcast(f32)
+    root = fma(fma(-root, root, square), inverse * 0.5, root)
+    return _with_edges(x, _shifted(root, exponent >> 1), x)
+
+
+def _log(x: Value) -> Value:
+    """log m is 2 atanh((m − 1) / (m + 1))."""
+    mantissa, exponent = _split(x)
+    s = (mantissa - 1.0) / (mantissa + 1.0)
+    series = s * _polynomial(s * s, [2 / odd for odd in (1, 3, 5, 7, 9)])
+    return _with_edges(x, fma(exponent.to(f32), math.log(2), series), -from_bits(INFINITY))
+
+
+def log_of_one_plus(x: Value) -> Value:
+    near = x * _polynomial(x, [(-1) ** n / (n + 1) for n in range(6)])
+    return select(abs(x) < 1 / 16, near, _log(x + 1.0))
+
+
+def _whole_power(x: Value, count: Value) -> Value:
+    result = typed(1.0, f32)
+    for bit in range(_POWER_BITS):
+        result = select((count & 1 << bit).ne(0), result * x, result)
+        x = x * x
+    return result
+
+
+def _power(x: Value, y: Value) -> Value:
+    """Small whole exponents are multiplied out, since exp(2 log 10) falls short of 100."""
+    size = select(abs(x).eq(1.0), 1.0, exp(y * _log(abs(x))))
+    odd = (y - _floor(y * 0.5) * 2.0).eq(1.0)
+    signed = select(odd & (x.bitcast(i32) < 0), -size, size)
+    result = select(x < 0.0, select(_floor(y).eq(y), signed, from_bits(NAN)), signed)
+    count = select(abs(y) < 2.0**_POWER_BITS, abs(y), 0.0).to(i32)
+    whole = _whole_power(select(y < 0.0, typed(1.0, f32) / x, x), count)
+    return select(count.to(f32).eq(abs(y)) | x.eq(1.0), whole, result)
+
+
+def _tanh(x: Value) -> Value:
+    decay = exp(abs(x) * -2.0)
+    far = (1.0 - decay) / (decay + 1.0)
+    near = x * _polynomial(x * x, (1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835))  # `far` cancels
+    return select(abs(x) < 0.25, near, select(x < 0.0, -far, far))
+
+
+def _erf(x: Value) -> Value:
+    """Taylor's series near zero, and Abramowitz and Stegun's 7.1.26 beyond."""
+    terms = [2 / math.pi**0.5 * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(6)]
+    t = typed(1.0, f32) / fma(abs(x), 0.3275911, 1.0)
+    tail = _polynomial(t, (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429))
+    far = 1.0 - tail * exp(-(x * x))
+    return select(abs(x) < 0.5, x * _polynomial(x * x, terms), select(x < 0.0, -far, far))
+
+
+FUNCTIONS: dict[str, Callable[..., Value]] = {
+    **ACTIVATIONS,
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": _divide,
+    "remainder": _remainder,
+    "modulo": _modulo,
+    "power": _power,
+    "maximum": larger,
+    "minimum": smaller,
+    "negative": lambda x: -x if x.type.is_float else 0 - x,
+    "abs": _abs,
+    "floor": _floor,
+    "ceil": lambda x: -_floor(-x),
+    "reciprocal": lambda x: typed(1.0, f32) / x,
+    "sqrt": _sqrt,
+    "exp": exp,
+    "log": _log,
+    "tanh": _tanh,
+    "erf": _erf,
+    "equal": lambda a, b: _truth(a.eq(b)),
+    "less": lambda a, b: _truth(a < b),
+    "less_equal": lambda a, b: _truth(a <= b),
+    "greater": lambda a, b: _truth(a > b),
+    "greater_equal": lambda a, b: _truth(a >= b),
+    "is_nan": lambda x: _truth(_is_nan(x)),
+    "nan_to_zero": lambda x: select(_is_nan(x), 0.0, x),
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": lambda x: x ^ 1,
+    "where": lambda condition, a, b: select(condition.ne(0), a, b),
+    "to_f32": lambda x: x.to(f32),
+    "to_f16": lambda x: widen(narrow(x.to(f32)), keeps_subnormals=False)[0],
+    "to_i32": _to_integer,
+    "to_bool": lambda x: _truth(x.ne(0)),
+}

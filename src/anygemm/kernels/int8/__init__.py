@@ -1,1 +1,0 @@
-"""Kernels that quantise x to 8 bits and multiply it by the codes with packed dot products."""

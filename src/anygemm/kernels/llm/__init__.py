@@ -1,1 +1,0 @@
-"""The kernels of a transformer, other than its products. Activations are rows of f32."""

@@ -1,0 +1,1 @@
+"""Products: with quantised weights, with dense operands, and the parts that both share."""

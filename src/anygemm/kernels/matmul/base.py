@@ -1,0 +1,174 @@
+"""What every product kernel's config record provides."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Protocol
+
+from anygemm.core.caps import Caps, MatrixTile
+from anygemm.core.ops.matmul import Precision
+from anygemm.formats.base import Format
+from anygemm.kernels.matmul.parts.activations import Input
+from anygemm.kernels.matmul.parts.output import Output
+from anygemm.kernels.matmul.parts.prepared import PreparedOrder
+from anygemm.lang import Builder, Program
+from anygemm.layouts import Packing
+
+
+@dataclass(frozen=True)
+class Operands:
+    """What a program must know of its operands. Sizes are parameters, so shapes share programs."""
+
+    packing: Packing
+    x: Input | None  # None where it comes prepared
+    y: Output
+    f16_subnormals: bool
+
+
+class Order(Protocol):
+    """How a pre-pass lays out m tokens of so many K tiles: their values, and then their scales."""
+
+    def scales_at(self, m: int, k_tiles: int) -> int: ...
+
+    def nbytes(self, m: int, k_tiles: int) -> int: ...
+
+
+def _shared_refusal(nbytes: int, caps: Caps) -> str | None:
+    if nbytes > caps.max_shared_bytes:
+        return f"needs {nbytes} bytes of shared memory, and the limit is {caps.max_shared_bytes}"
+    return None
+
+
+@dataclass(frozen=True)
+class Config(ABC):
+    """A workgroup computes `block_m` tokens by `block_n` weight rows, over one split of K."""
+
+    name: ClassVar[str]
+    precision: ClassVar[Precision] = "f32"  # the tightest that it serves
+    is_plain: ClassVar[bool] = False
+    """It needs no optional feature, so it is the fallback, and is not checked on first use."""
+    block_m: int
+    block_n: int
+
+    @classmethod
+    def title(cls) -> str:
+        """Unlike the name, it tells a dense kernel from one for weights."""
+        return cls.name
+
+    @property
+    @abstractmethod
+    def invocations(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def shared_bytes(self) -> int:
+        """Of its own arrays."""
+
+    @abstractmethod
+    def fault(self) -> str | None:
+        """What is inconsistent in this config, whatever the device."""
+
+    @abstractmethod
+    def trace(self, b: Builder, operands: Any) -> None: ...
+
+    def builder(self, f16_subnormals: bool) -> Builder:
+        return Builder(self.name, self.invocations, f16_subnormals=f16_subnormals)
+
+    def refusal(self, caps: Caps) -> str | None:
+        """Why it cannot run on a device, if it cannot."""
+        if fault := self.fault():
+            return fault
+        if self.invocations > caps.max_invocations:
+            return f"needs {self.invocations} invocations, and the limit is {caps.max_invocations}"
+        return _shared_refusal(self.shared_bytes, caps)
+
+    def describe(self) -> dict[str, int | str]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {
+            name: f"{value.m}x{value.n}x{value.k}" if isinstance(value, MatrixTile) else value
+            for name, value in values.items()
+        }
+
+
+@dataclass(frozen=True)
+class Kernel(Config):
+    """A kernel for stored weights. The grid is (token blocks, row blocks, splits)."""
+
+    shares_codebook: ClassVar[bool] = True
+    """What it tells its `WeightReader`: whether to copy the format's codebook to shared memory."""
+
+    def shared_bytes_for(self, format: Format) -> int:
+        return self.shared_bytes + (format.codebook_bytes if self.shares_codebook else 0)
+
+    def refusal_for(self, format: Format, caps: Caps) -> str | None:
+        """Why it cannot run on a device with weights of a format, if it cannot."""
+        return self.refusal(caps) or _shared_refusal(self.shared_bytes_for(format), caps)
+
+    @property
+    @abstractmethod
+    def lanes(self) -> int:
+        """How many runs make a K tile."""
+
+    def prepared(self, format: Format) -> Order | None:
+        """The order in which it wants x prepared; None if it reads x as given."""
+        return None
+
+
+@dataclass(frozen=True)
+class OnMatrixCores(Config):
+    """A kernel with f16 operands and f32 sums in cooperative matrices."""
+
+    precision = "f16"
+    tile: MatrixTile
+    subgroup_size: int
+    subgroups: int
+
+    @property
+    def invocations(self) -> int:
+        return self.subgroups * self.subgroup_size
+
+    def builder(self, f16_subnormals: bool) -> Builder:
+        return Builder(
+            self.name,
+            self.invocations,
+            subgroup_size=self.subgroup_size,
+            f16_subnormals=f16_subnormals,
+        )
+
+    def refusal(self, caps: Caps) -> str | None:
+        if self.tile not in caps.tiles or self.subgroup_size != caps.subgroup_size:
+            return "the device has no such cooperative matrix"
+        if self.subgroups > caps.max_subgroups:
+            return f"needs {self.subgroups} subgroups, and the limit is {caps.max_subgroups}"
+        return super().refusal(caps)
+
+
+@dataclass(frozen=True)
+class MatrixKernel(OnMatrixCores, Kernel):
+    """A kernel for stored weights that scales both operands, row by row, into f16."""
+
+    def order(self, format: Format) -> PreparedOrder:
+        return PreparedOrder(format, self.block_m, self.lanes)
+
+    def prepared(self, format: Format) -> PreparedOrder | None:
+        return self.order(format)
+
+
+@dataclass(frozen=True)
+class Product:
+    """The shader of a kernel for some operands."""
+
+    kernel: Config
+    operands: Any  # the record that the kernel's `trace` takes
+
+    @property
+    def name(self) -> str:
+        return self.kernel.name
+
+    def program(self) -> Program:
+        with self.kernel.builder(self.operands.f16_subnormals) as b:
+            self.kernel.trace(b, self.operands)
+        promised = self.kernel.shared_bytes
+        if isinstance(self.kernel, Kernel):
+            promised = self.kernel.shared_bytes_for(self.operands.packing.format)
+        assert b.program.shared_bytes == promised
+        return b.program

@@ -1,0 +1,75 @@
+"""What the dense kernels on the matrix cores share: their config, and a tile in shared memory."""
+
+from dataclasses import dataclass
+
+from anygemm.kernels.matmul.base import OnMatrixCores
+from anygemm.kernels.matmul.dense.base import DenseKernel
+from anygemm.lang import Builder, Index, Matrix, MatrixType, Memory, Value
+
+
+@dataclass(frozen=True)
+class DenseOnCores(OnMatrixCores, DenseKernel):
+    """f16 × f16 with f32 sums. Subgroups form a grid over the block, and tokens are matrix A."""
+
+    chunk = 8
+    subgroups_m: int  # the grid's side along the tokens
+    block_k: int = 32
+    buffers: int = 1
+
+    @property
+    def depth(self) -> int:
+        return self.block_k
+
+    @property
+    def height(self) -> int:
+        """The tokens that a subgroup takes."""
+        return self.block_m // self.subgroups_m
+
+    @property
+    def width(self) -> int:
+        """The rows of w that a subgroup takes."""
+        return self.block_n * self.subgroups_m // self.subgroups
+
+    def corner(self, b: Builder) -> tuple[Value, Value]:
+        """A subgroup's first token and row in the block."""
+        across, down = divmod(b.subgroup, self.subgroups_m)
+        return down * self.height, across * self.width
+
+    def fault(self) -> str | None:
+        tile = self.tile
+        if tile.m % 8 or tile.n % 8 or tile.k % 8:
+            return "matrix loads need lines that are multiples of 16 bytes"
+        if (
+            self.subgroups % self.subgroups_m
+            or self.block_m % (self.subgroups_m * tile.m)
+            or self.block_n % (self.subgroups // self.subgroups_m * tile.n)
+            or self.block_k % tile.k
+        ):
+            return "each subgroup must get whole tiles"
+        return None if self.buffers in (1, 2) else "there are one or two buffers"
+
+
+@dataclass(frozen=True)
+class Lines:
+    """An operand's tile in shared memory, in octets, each line followed by one of padding."""
+
+    rows: int
+    depth: int
+    along_k: bool = True
+
+    @property
+    def size(self) -> int:
+        """Whichever way it lies."""
+        return self.rows * self.depth // 8 + max(self.rows, self.depth)
+
+    @property
+    def stride(self) -> int:
+        return (self.depth if self.along_k else self.rows) // 8 + 1
+
+    def place(self, line: Index, octet: Value) -> Value:
+        return octet + line * self.stride
+
+    def load(self, shared: Memory, of: MatrixType, start: Index, row: Value, k: int) -> Matrix:
+        at = row * self.stride + k // 8 if self.along_k else row // 8 + k * self.stride
+        transposed = self.along_k == (of.use == "b")
+        return shared.load_matrix(of, at + start, self.stride, column_major=transposed)

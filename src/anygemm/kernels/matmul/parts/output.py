@@ -1,0 +1,160 @@
+"""Writing results: bias, activation, residual, and narrowing to the output's type."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from anygemm.core.caps import Caps
+from anygemm.core.ops.matmul import Dense, FloatType, Matmul
+from anygemm.kernels.matmul.parts.activations import read_element
+from anygemm.kernels.matmul.parts.batch import BatchPlace
+from anygemm.lang import (
+    Builder,
+    Value,
+    exp,
+    f16,
+    f16x2,
+    f32,
+    f32x4,
+    fma,
+    minimum,
+    select,
+    typed,
+    u32,
+    u32x2,
+    vector,
+    when,
+)
+from anygemm.lang.halves import narrow, narrow_pair
+
+
+def _sigmoid(x: Value) -> Value:
+    decay = exp(-abs(x))  # never overflows
+    return select(x < 0.0, decay, 1.0) / (decay + 1.0)
+
+
+def _gelu(x: Value) -> Value:
+    """x Φ(x), with erfc by Abramowitz and Stegun's 7.1.26, whose error is under 1.5e-7."""
+    z = abs(x) * 0.5**0.5
+    t = typed(1.0, f32) / fma(z, 0.3275911, 1.0)
+    series = typed(1.061405429, f32)
+    for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series = fma(series, t, coefficient)
+    tail = series * t * exp(-(z * z)) * 0.5
+    return x * select(x < 0.0, tail, 1.0 - tail)
+
+
+ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
+    "relu": lambda x: select(x < 0.0, 0.0, x),
+    "gelu": _gelu,
+    "gelu_tanh": lambda x: x * _sigmoid(x * fma(x * x, 0.0713548163, 1.5957691216)),
+    "silu": lambda x: x * _sigmoid(x),
+    "sigmoid": _sigmoid,
+}
+
+
+@dataclass(frozen=True)
+class Output:
+    dtype: FloatType = "f32"
+    bias: FloatType | None = None
+    activation: str | None = None
+    stores_halves: bool = False
+    """The output is f16 and the device has 16-bit stores."""
+    dense: bool = False
+    """The bias is a matrix, and alpha and beta apply."""
+    batched: bool = False
+    in_fours: bool = False
+    """Four results from a multiple of four are one aligned store, wholly inside or outside."""
+    in_shifted_fours: bool = False
+    """A token's results are contiguous, but each token's fours start at another row."""
+    residual: FloatType | None = None
+    residual_first: bool = False
+
+    @staticmethod
+    def of(problem: Matmul, caps: Caps, in_fours: bool = False) -> "Output":
+        """For the pass that writes a problem's result."""
+        return Output(
+            problem.y.dtype,
+            problem.bias.dtype if problem.bias else None,
+            problem.activation,
+            stores_halves=problem.y.dtype == "f16" and caps.f16,
+            dense=isinstance(problem.w, Dense),
+            batched=bool(problem.batch),
+            in_fours=in_fours,
+            residual=problem.residual.dtype if problem.residual else None,
+            residual_first=problem.residual_first,
+        )
+
+
+class OutputWriter:
+    """The buffers `y`, `bias` and `residual`. Each split of K has a `y` of its own."""
+
+    def __init__(self, b: Builder, spec: Output) -> None:
+        self._b, self._spec = b, spec
+        self.in_fours, self.in_shifted_fours = spec.in_fours, spec.in_shifted_fours
+        element = f32 if spec.dtype == "f32" else f16 if spec.stores_halves else u32
+        self._y = b.buffer("y", element, writable=True)
+        self._bias = b.buffer("bias", u32) if spec.bias else None
+        self._residual = b.buffer("residual", u32) if spec.residual else None
+        self._tokens, self._rows = b.param("m"), b.param("n")
+        self._batch = BatchPlace(b, spec.batched)
+        self._start = self._batch.start("y") + self._batch.split * b.param("y_split_stride")
+        self._strides = b.param("y_row_stride"), b.param("y_column_stride")
+
+    def write(self, token: Value, row: Value, total: Value) -> None:
+        """Finish and store the sum for a token and a row of the weight, if they exist."""
+        with when((token < self._tokens) & (row < self._rows)):
+            result = self._finished(token, row, total)
+            self._store(self._start + token * self._strides[0] + row * self._strides[1], result)
+
+    def write_four(self, token: Value, row: Value, totals: Sequence[Value]) -> None:
+        """The same for four rows, from a multiple of four."""
+        if not self.in_fours:
+            for i, total in enumerate(totals):
+                self.write(token, row + i, total)
+        else:
+            self.write_aligned(token, row, totals)
+
+    def fours_among(self, token: Value, row: Value, count: int) -> tuple[Value, Value]:
+        """Where whole, aligned fours start and stop among `count` rows, counted from `row`."""
+        first = 0 - (self._start + token * self._strides[0] + row) & 3
+        present = minimum(self._rows - minimum(row, self._rows), count)
+        return first, first + (present - minimum(first, present)) // 4 * 4
+
+    def write_aligned(self, token: Value, row: Value, totals: Sequence[Value]) -> None:
+        """Four rows in one store, which must be aligned."""
+        with when((token < self._tokens) & (row < self._rows)):
+            results = [self._finished(token, row + i, total) for i, total in enumerate(totals)]
+            at = self._start + token * self._strides[0] + row >> 2
+            if self._spec.dtype == "f32":
+                self._y.view(f32x4)[at] = vector(results)
+            else:
+                native = self._b.program.f16_subnormals
+                words = [narrow_pair(results[i], results[i + 1], native) for i in (0, 2)]
+                self._y.view(u32x2)[at] = vector(words)
+
+    def _finished(self, token: Value, row: Value, total: Value) -> Value:
+        b, spec = self._b, self._spec
+        if spec.dense:
+            total *= b.param("alpha").bitcast(f32)
+        if self._bias and spec.bias:
+            at = self._batch.start("bias") + row * b.param("bias_column_stride")
+            if spec.dense:
+                at += token * b.param("bias_row_stride")
+            added = read_element(b, self._bias, spec.bias, at)
+            total = fma(added, b.param("beta").bitcast(f32), total) if spec.dense else total + added
+        activated = ACTIVATIONS[spec.activation] if spec.activation else lambda value: value
+        if not (self._residual and spec.residual):
+            return activated(total)
+        at = self._batch.start("residual") + token * b.param("residual_row_stride")
+        at += row * b.param("residual_column_stride")
+        residual = read_element(b, self._residual, spec.residual, at)
+        return activated(total + residual) if spec.residual_first else activated(total) + residual
+
+    def _store(self, at: Value, result: Value) -> None:
+        if self._spec.dtype == "f32":
+            self._y[at] = result
+        elif self._spec.stores_halves:
+            word = narrow_pair(result, result, self._b.program.f16_subnormals)
+            self._y[at] = word.bitcast(f16x2)[0]
+        else:
+            self._y.store_bits(at >> 1, (at & 1) * 16, 0xFFFF, narrow(result))

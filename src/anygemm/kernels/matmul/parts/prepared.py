@@ -1,0 +1,93 @@
+"""Activations as the matrix kernels read them: scaled, f16, and in the weights' order of K.
+
+Octets of 16 bytes lie as [token block][K tile][octet of the run][token][lane], so what a workgroup
+needs next is one contiguous stretch. Exponents follow, a word each, as [token][part]. A
+*part* is the K tiles whose numbers leave one remainder; more parts spread the pre-pass wider.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from anygemm.formats.base import Format
+from anygemm.formats.quads import narrow_pairs
+from anygemm.kernels.matmul.parts.weights import RunPlace
+from anygemm.lang import Builder, Index, Value, minimum, u32, u32x4, vector
+from anygemm.lang.tables import lookup
+
+
+def narrow_octet(octet: Sequence[Value], factor: Value) -> Value:
+    """Eight f32 times a factor, as a u32x4 of f16 in the order that weights are decoded in."""
+    scaled = [value * factor for value in octet]
+    pairs = narrow_pairs(scaled[:4]) + narrow_pairs(scaled[4:])
+    return vector([pair.bitcast(u32) for pair in pairs])
+
+
+@dataclass(frozen=True)
+class PreparedOrder:
+    format: Format
+    tokens: int  # in a token block
+    lanes: int
+    parts: int = 1
+
+    @property
+    def octet_stride(self) -> int:
+        return self.tokens * self.lanes
+
+    @property
+    def k_tile_stride(self) -> int:
+        return len(self.format.octets) * self.octet_stride
+
+    @property
+    def k_tile_octets(self) -> int:
+        """Of one token."""
+        return len(self.format.octets) * self.lanes
+
+    def place(self, item: Value) -> tuple[Value, Value, Value]:
+        """The K tile, octet and lane of a token's octets, counted in this order."""
+        return (
+            item // self.k_tile_octets,
+            item // self.lanes % len(self.format.octets),
+            item % self.lanes,
+        )
+
+    def first_k(self, k_tile: Value, octet: Value, lane: Value) -> Value:
+        run = RunPlace.of(self.format, k_tile, self.lanes, lane)
+        return run.first_k(self.format) + lookup(self.format.octets, octet)
+
+    def at(self, token: Value, k_tiles: Value, k_tile: Value, octet: Value, lane: Value) -> Value:
+        block, own = divmod(token, self.tokens)
+        return self.k_tile_start(block, k_tiles, k_tile) + self.within_k_tile(octet, own, lane)
+
+    def k_tile_start(self, block: Value, k_tiles: Value, k_tile: Value) -> Value:
+        return (block * k_tiles + k_tile) * self.k_tile_stride
+
+    def within_k_tile(self, octet: Index, token: Index, lane: Index) -> Index:
+        return token * self.lanes + lane + octet * self.octet_stride
+
+    def scales_at(self, m: int, k_tiles: int) -> int:
+        """In words."""
+        return -(-m // self.tokens) * k_tiles * self.k_tile_stride * 4
+
+    def nbytes(self, m: int, k_tiles: int) -> int:
+        return 4 * (self.scales_at(m, k_tiles) + m * self.parts)
+
+
+class PreparedReader:
+    """The buffer `prepared`, for the token block that the grid's x axis names.
+
+    Tokens past M hold anything. That is harmless: each only reaches its own, unwritten, results.
+    """
+
+    def __init__(self, b: Builder, order: PreparedOrder) -> None:
+        self.order = order
+        self.octets = b.buffer("prepared", u32x4)
+        self._block, self._k_tiles = b.workgroup[0], b.param("k_tiles")
+        self._exponents_at = b.param("x_scales")
+        self.first_token, self.last_token = self._block * order.tokens, b.param("m") - 1
+
+    def k_tile_start(self, k_tile: Value) -> Value:
+        return self.order.k_tile_start(self._block, self._k_tiles, k_tile)
+
+    def exponent(self, token: Value, part: Index = 0) -> Value:
+        at = minimum(token, self.last_token) * self.order.parts + part
+        return self.octets.view(u32)[self._exponents_at + at]

@@ -1,0 +1,1 @@
+"""Products with stored weights, which are decoded as they are read."""

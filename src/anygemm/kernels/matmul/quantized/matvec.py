@@ -1,0 +1,136 @@
+"""`matvec`: dot products in f32, for one token or a few.
+
+A workgroup owns `block_n` rows and spreads their runs over its invocations. Each invocation takes
+`rows` rows, which share its loads of x. It needs nothing optional, and no pre-pass.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
+
+from anygemm.formats.base import Format
+from anygemm.formats.quads import Scale, Scaled
+from anygemm.kernels.matmul.base import Kernel, Operands
+from anygemm.kernels.matmul.parts.activations import InputReader
+from anygemm.kernels.matmul.parts.output import OutputWriter
+from anygemm.kernels.matmul.parts.weights import KRange, KTile, WeightReader, WeightStream
+from anygemm.lang import Builder, Operand, Value, Var, barrier, f32, fma, loop, minimum, typed
+
+_MOST_SHARING = 32.0  # the most weights that share an offset
+_Group = tuple[Var[Value], Scale, int]  # the sum it goes to, its scale and its codes' unit
+RunAdder = Callable[[Sequence[Sequence[Var[Value]]], KTile], None]
+"""Adds a K tile's runs, times x, to sums[row][token]."""
+
+
+@dataclass(frozen=True)
+class MatVec(Kernel):
+    name = "matvec"
+    is_plain = True
+    gain: ClassVar[float] = 1.0  # of what its adder sums
+    rows: int  # for each invocation
+    k_groups: int  # K tiles in work at once
+    ahead: int = 0  # octets of prefetch
+
+    @property
+    def lanes(self) -> int:
+        return 4
+
+    @property
+    def row_lanes(self) -> int:
+        return self.block_n // self.rows
+
+    @property
+    def invocations(self) -> int:
+        return self.lanes * self.row_lanes * self.k_groups
+
+    @property
+    def shared_bytes(self) -> int:
+        return 4 * self.invocations * self.rows * self.block_m
+
+    def fault(self) -> str | None:
+        return "rows must divide block_n" if self.block_n % self.rows else None
+
+    def adder(self, b: Builder, operands: Operands) -> RunAdder:
+        assert operands.x is not None
+        x = InputReader(b, operands.x)
+        x_rows = [x.row(b.workgroup[0] * self.block_m + token) for token in range(self.block_m)]
+        return partial(_add_run, operands.packing.format, x, x_rows)
+
+    def trace(self, b: Builder, operands: Operands) -> None:
+        w, add_run = WeightReader(b, operands.packing), self.adder(b, operands)
+        y = OutputWriter(b, operands.y)
+        first_token, first_row = b.workgroup[0] * self.block_m, b.workgroup[1] * self.block_n
+        # Neighbours take neighbouring rows: they then read the same x, in one access.
+        row_lane, lane = b.invocation % self.row_lanes, b.invocation // self.row_lanes % self.lanes
+        group = b.invocation // (self.lanes * self.row_lanes)
+        own_rows = [row_lane + i * self.row_lanes for i in range(self.rows)]
+
+        # A lane stops at its own last run, so that x needs no bounds check.
+        share = KRange.of_split(b)
+        own_k_tiles = (w.blocks * len(w.format.run_starts) + (self.lanes - 1) - lane) // self.lanes
+        k_tiles = KRange(share.first + group, minimum(share.stop, own_k_tiles), self.k_groups)
+        rows = [first_row + row for row in own_rows]
+        stream = WeightStream(w, rows, self.lanes, lane, k_tiles, prefetch=self.ahead)
+        accumulators = [[Var(typed(0.0, f32)) for _ in range(self.block_m)] for _ in rows]
+        with stream.each_k_tile() as k_tile:
+            k_tile.fetch_all(together=not self.ahead)
+            add_run(accumulators, k_tile)
+
+        outputs, parts = self.block_m * self.block_n, self.lanes * self.k_groups
+        shared = b.shared("partial", f32, parts * outputs)
+        for row, row_accumulators in zip(own_rows, accumulators, strict=True):
+            for token, total in enumerate(row_accumulators):
+                part = group * self.lanes + lane
+                shared[part * outputs + token * self.block_n + row] = total.value
+        barrier()
+        with loop(b.invocation, outputs, self.invocations) as at:
+            result = sum((shared[at + part * outputs] for part in range(1, parts)), shared[at])
+            y.write(
+                first_token + at // self.block_n, first_row + at % self.block_n, result * self.gain
+            )
+
+
+def _add_run(
+    format: Format,
+    x: InputReader,
+    x_rows: Sequence[Value],
+    accumulators: Sequence[Sequence[Var[Value]]],
+    k_tile: KTile,
+) -> None:
+    """Sum code × x within each group, and apply the group's scale once, not to every weight.
+
+    Codes count as fractions, so that a group's sum is no larger than its largest x.
+    """
+    octets, first_k = format.octets, k_tile.place.first_k(format)
+    dots: dict[_Group, Value] = {}
+    x_sums: dict[_Group, Value] = {}  # alike for all rows: drivers merge them
+    for octet, further in enumerate(octets):
+        xs = [x.octet(row, first_k, further, inside=True) for row in x_rows]
+        for row_accumulators, decoder in zip(accumulators, k_tile.decoders, strict=True):
+            for half, quad in enumerate(decoder.quads(octet)):
+                numbers = (
+                    quad.centred(quad.log_fraction) if isinstance(quad, Scaled) else quad.floats()
+                )
+                for total, token in zip(row_accumulators, xs, strict=True):
+                    four = token[4 * half : 4 * half + 4]
+                    if isinstance(quad, Scaled):
+                        key = total, quad.scale, quad.log_fraction
+                        dots[key] = _dot(numbers, four, dots.get(key))
+                        if quad.scale.offset is not None:
+                            x_sums[key] = _dot([1 / _MOST_SHARING] * 4, four, x_sums.get(key))
+                    else:
+                        total.value = _dot(numbers, four, total.value)
+    for (total, scale, log_unit), dot in dots.items():
+        total.value = scale.add_steps(dot, -log_unit, total.value)
+        if scale.offset is not None:
+            total.value = fma(
+                x_sums[total, scale, log_unit], scale.offset * _MOST_SHARING, total.value
+            )
+
+
+def _dot(numbers: Sequence[Operand], xs: Sequence[Value], total: Value | None) -> Value:
+    for number, x in zip(numbers, xs, strict=True):
+        total = x * number if total is None else fma(x, number, total)
+    assert total is not None
+    return total

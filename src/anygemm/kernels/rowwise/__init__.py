@@ -1,0 +1,1 @@
+"""Kernels in which a team of invocations works on one row."""

@@ -1,0 +1,1 @@
+"""Kernels that run when a device opens or a weight is uploaded."""

@@ -1,0 +1,1 @@
+"""Planning products: rules, costs and schedules."""

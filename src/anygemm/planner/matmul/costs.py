@@ -1,0 +1,64 @@
+"""A model of a product's time, which orders kernels, their configs and splits of K.
+
+Its constants are fitted to an H200's times. On another GPU only their ratios count, together with
+its own number of multiprocessors.
+"""
+
+from math import prod
+from typing import NamedTuple
+
+from anygemm.core.caps import Caps
+from anygemm.core.ops.matmul import Matmul
+from anygemm.kernels.matmul.base import Config
+
+# Nanoseconds for a pass, and for each element that one multiprocessor handles in it.
+_PREPARING = 2200, 0.17
+_ADDING = 1800, 0.13
+
+
+class Cost(NamedTuple):
+    """Nanoseconds for each element of K, on the busiest multiprocessor."""
+
+    wait: float  # for every round of workgroups, which hide each other's
+    work: float  # for every workgroup
+    setup_k: int  # starting and storing, as the length of K that takes as long
+    resident: int = 1 << 30  # workgroups in a round
+
+
+def processors(caps: Caps) -> int:
+    """Where the driver does not tell, a usual number."""
+    return caps.multiprocessors or (96 if caps.kind == "discrete" else 32)
+
+
+def workgroups(problem: Matmul, block_m: int, block_n: int) -> int:
+    return max(_items(problem) * -(-problem.m // block_m) * -(-problem.w.n // block_n), 1)
+
+
+def _items(problem: Matmul) -> int:
+    return prod(axis.size for axis in problem.batch)
+
+
+def preparing(problem: Matmul, caps: Caps) -> float:
+    """The nanoseconds of a pre-pass over x."""
+    return _PREPARING[0] + _PREPARING[1] * problem.m * problem.w.k / processors(caps)
+
+
+def nanoseconds(
+    problem: Matmul,
+    caps: Caps,
+    kernel: Config,
+    cost: Cost,
+    splits: int,
+    step: int,
+    k_groups: int = 1,
+) -> float:
+    """K goes in whole steps, and `k_groups` groups of a workgroup take one each at once."""
+    count, steps = processors(caps), -(-problem.w.k // (splits * step))
+    busiest = -(-workgroups(problem, kernel.block_m, kernel.block_n) * splits // count)
+    waiting = (-(-steps // k_groups) * k_groups * step + cost.setup_k) * -(
+        -busiest // cost.resident
+    )
+    working = (steps * step + cost.setup_k) * busiest
+    partials = (splits + 1) * _items(problem) * problem.m * problem.w.n
+    adding = _ADDING[0] + _ADDING[1] * partials / count if splits > 1 else 0
+    return cost.wait * waiting + cost.work * working + adding

@@ -1,0 +1,197 @@
+"""Which kernel and config suit a dense product.
+
+`benchmarks.dense` checks these rules.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from math import inf
+
+from anygemm.core.caps import Caps
+from anygemm.core.ops.matmul import Dense, Matmul
+from anygemm.kernels.matmul.dense.base import DenseKernel
+from anygemm.kernels.matmul.dense.cores import DenseOnCores
+from anygemm.kernels.matmul.dense.depthwise import Depthwise
+from anygemm.kernels.matmul.dense.direct import DenseDirect
+from anygemm.kernels.matmul.dense.matrix import DenseMatrix
+from anygemm.kernels.matmul.dense.packed import DensePacked
+from anygemm.kernels.matmul.dense.subgroup16 import Subgroup16
+from anygemm.planner.matmul.costs import Cost, nanoseconds, processors, workgroups
+from anygemm.planner.matmul.quantized_rules import Choice, builds_fragments, by_time, tiles_for
+
+_ALCHEMIST = re.compile(r"Arc\b.*\bA\d{2,3}M?\b|\bDG2\b")
+_ARC_WORKGROUPS = 320  # published as enough to fill an Arc A770; not measured here
+
+_Costs = dict[tuple[int, ...], Cost]
+# block_m, block_n, tokens, rows, teams, block_k. The last two fit every device.
+_PACKED = {
+    (64, 128, 8, 8, 1, 16): Cost(13.2, 43.85, 25),
+    (64, 64, 8, 4, 1, 16): Cost(10.5, 25.31, 16),
+    (32, 32, 4, 4, 2, 32): Cost(4.0, 7.58, 30),
+    (32, 64, 4, 4, 1, 16): Cost(7.9, 13.78, 19),
+}
+# block_m, block_n, subgroups, subgroups_m, block_k, buffers. They are fitted on an H200 to the
+# first 240 shapes of the benchmark's sweep, and were kept out of 36 for what each added.
+_DIRECT: _Costs = {
+    (192, 64, 4, 4, 64, 2): Cost(6.67, 5.52, 130, 2),
+    (128, 64, 4, 4, 64, 2): Cost(3.78, 5.62, 110, 2),
+    (64, 96, 4, 4, 64, 1): Cost(3.84, 6.00, 80, 3),
+    (64, 64, 4, 4, 64, 1): Cost(2.52, 4.22, 80, 4),
+    (64, 32, 4, 4, 128, 1): Cost(1.81, 2.96, 90, 4),
+}
+# Where w lies along N, the largest block spills. Along K, a shallow one reads half cache lines.
+_DIRECT_ALONG_N: _Costs = {(128, 128, 4, 4, 32, 2): Cost(9.90, 6.98, 100, 2)}
+_DIRECT_ALONG_K: _Costs = {(256, 128, 8, 8, 64, 2): Cost(0.0, 21.0, 145)}
+_MATRIX: _Costs = {
+    (128, 128, 4, 2, 64, 1): Cost(5.61, 9.82, 140, 2),
+    (96, 128, 4, 2, 64, 1): Cost(4.35, 7.82, 140, 2),
+    (64, 128, 4, 2, 64, 1): Cost(3.43, 6.52, 120, 2),
+    (64, 64, 4, 2, 64, 1): Cost(1.73, 4.65, 100, 4),
+    (32, 64, 4, 2, 64, 1): Cost(1.54, 3.40, 70, 5),
+    (32, 32, 4, 2, 64, 1): Cost(2.46, 2.12, 60, 3),
+}
+# Unaligned rows take twice the registers to prefetch, and a large, deep block then spills.
+_MATRIX_UNALIGNED: _Costs = {
+    (128, 128, 4, 2, 32, 2): Cost(14.77, 8.47, 170, 2),
+    (96, 128, 4, 2, 64, 1): Cost(11.69, 8.05, 120, 2),
+    (64, 128, 4, 2, 64, 1): Cost(7.98, 6.93, 100, 2),
+    (64, 64, 4, 2, 64, 1): Cost(4.96, 5.59, 80, 3),
+    (32, 32, 4, 2, 64, 1): Cost(3.49, 2.90, 70, 5),
+}
+_SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)  # few, since each is a pipeline
+_LEAST_SPLIT_STEPS = 4
+_MOST_SUMS = 128  # in one lane
+
+# These two are reasoned from the kernels' shapes, and not measured.
+_MOST_GATHERED = 32  # elements that a lane prefetches, each in a register of its own
+_FEW_FILTERS = 4  # in a group; they would fill an eighth of the smallest tile
+
+_MOST_UNROLLED_TAPS = 49  # unrolling wins on an H200 up to 7 × 7, the most that was timed
+
+
+def ranking(problem: Matmul, caps: Caps) -> dict[str, str]:
+    """Every kernel, best first, with what it is best at."""
+    uses = {
+        "direct": "loads f16 x straight into matrix fragments, if x lies along K",
+        "matrix": "multiplies f16 by f16 on matrix cores of any element order",
+        "packed": "tiles any operands in f32, and splits K when there are few tiles",
+        "subgroup16": "needs few registers; published, not measured here, to win on Arc Alchemist",
+    }
+    assert isinstance(problem.w, Dense)
+    suits = (
+        caps.vendor == "intel"
+        and _ALCHEMIST.search(caps.name)
+        and problem.x.column_stride == problem.w.at.row_stride == 1
+        and next(iter(_packed(problem, caps))).splits == 1
+    )
+    plain = ["subgroup16", "packed"] if suits else ["packed", "subgroup16"]
+    if caps.kind == "cpu":  # its matrices are emulated, and slower than plain arithmetic
+        order = [*plain, "matrix", "direct"]
+    elif builds_fragments(caps):
+        order = ["direct", "matrix"][:: 1 if _direct_wins(problem, caps) else -1] + plain
+    else:
+        order = ["matrix", *plain, "direct"]
+    if problem.w.patches:
+        uses["depthwise"] = "sums each pixel's taps by itself, for groups of very few filters"
+        order.insert(0 if problem.m <= _FEW_FILTERS else len(order), "depthwise")
+    return {name: uses[name] for name in order}
+
+
+def _direct_wins(problem: Matmul, caps: Caps) -> bool:
+    """Its lanes load x and store y for themselves, which pays only if both are in whole vectors."""
+    x, y = problem.x, problem.y
+    vectors = x.column_stride == y.column_stride == 1 and not y.row_stride % 4
+    direct, matrix = (
+        min(times(problem, caps).values(), default=inf) for times in (_direct, _matrix)
+    )
+    return vectors and _aligned(problem) and direct < matrix
+
+
+def _aligned(problem: Matmul) -> bool:
+    """Whether x and w come in whole vectors of f16. Patches are gathered, however they lie."""
+    assert isinstance(problem.w, Dense)
+    operands = [problem.x] if problem.w.patches else [problem.x, problem.w.at]
+    return not any(max(abs(it.row_stride), abs(it.column_stride)) % 8 for it in operands)
+
+
+def _timed(
+    kernels: Iterable[tuple[DenseKernel, Cost]], problem: Matmul, caps: Caps
+) -> dict[Choice, float]:
+    """Each kernel under each split of K that suits it, and its modelled time, fastest first."""
+    gathers = isinstance(problem.w, Dense) and problem.w.patches
+    return by_time(
+        {
+            Choice(kernel, splits): nanoseconds(problem, caps, kernel, cost, splits, kernel.depth)
+            for kernel, cost in kernels
+            if not gathers or kernel.block_n * kernel.depth <= _MOST_GATHERED * kernel.invocations
+            for splits in _SPLITS
+            if splits == 1 or problem.w.k >= splits * _LEAST_SPLIT_STEPS * kernel.depth
+        }
+    )
+
+
+def _packed(problem: Matmul, caps: Caps) -> dict[Choice, float]:
+    on_gpu = caps.kind != "cpu"  # a CPU driver compiles slowly
+    kernels = [
+        (DensePacked(*shape[:4], 1, *shape[4:], unrolled=on_gpu), cost)
+        for shape, cost in list(_PACKED.items())[0 if on_gpu else -1 :]
+    ]
+    return _timed(kernels, problem, caps)
+
+
+def _on_cores(
+    kind: type[DenseOnCores], shapes: _Costs, problem: Matmul, caps: Caps
+) -> dict[Choice, float]:
+    times: dict[Choice, float] = {}
+    size = caps.subgroup_size
+    assert size
+    for tile in tiles_for(caps, 16):
+        kernels = [
+            (kind(m, n, tile, size, subgroups, *rest), cost)
+            for (m, n, subgroups, *rest), cost in shapes.items()
+            if m * n <= _MOST_SUMS * subgroups * size
+        ]
+        times |= _timed(kernels, problem, caps)
+    return times
+
+
+def _direct(problem: Matmul, caps: Caps) -> dict[Choice, float]:
+    assert isinstance(problem.w, Dense)
+    along_k = problem.w.at.column_stride == 1 and not problem.w.patches
+    large = _DIRECT_ALONG_K if along_k else _DIRECT_ALONG_N
+    return _on_cores(DenseDirect, _DIRECT | large, problem, caps)
+
+
+def _matrix(problem: Matmul, caps: Caps) -> dict[Choice, float]:
+    if caps.kind != "cpu":
+        shapes = _MATRIX if _aligned(problem) else _MATRIX_UNALIGNED
+        return _on_cores(DenseMatrix, shapes, problem, caps)
+    shallow = 32, 32, 4, 2, caps.tiles[0].k, 1
+    return _on_cores(DenseMatrix, {shallow: _MATRIX[32, 32, 4, 2, 64, 1]}, problem, caps)
+
+
+def _subgroup16(problem: Matmul, caps: Caps) -> Iterator[Choice]:
+    """Eight tokens an invocation if x loads as vectors and enough workgroups remain; else four."""
+    x, enough = problem.x, 2 * caps.multiprocessors if caps.multiprocessors else _ARC_WORKGROUPS
+    vectors = x.column_stride == 1 and not (problem.w.k % 4 or x.row_stride % 4 or x.offset % 4)
+    tokens = 64 if vectors and workgroups(problem, 64, 64) >= enough else 32
+    for size in (16, caps.subgroup_size or 0, 0):
+        yield Choice(Subgroup16(tokens, 64, size))
+
+
+def _depthwise(problem: Matmul, caps: Caps) -> Iterator[Choice]:
+    """Four pixels an invocation share each load of a tap, if they leave enough workgroups."""
+    assert isinstance(problem.w, Dense) and problem.w.patches
+    area = problem.w.patches.taps.area
+    wide = problem.w.n > 192 and workgroups(problem, 1, 256) >= 4 * processors(caps)
+    yield Choice(Depthwise(1, 256 if wide else 64, area if area <= _MOST_UNROLLED_TAPS else 1))
+
+
+CANDIDATES: dict[str, Callable[[Matmul, Caps], Iterable[Choice]]] = {
+    "depthwise": _depthwise,
+    "direct": _direct,
+    "matrix": _matrix,
+    "packed": _packed,
+    "subgroup16": _subgroup16,
+}
+"""A kernel's configs for a problem, best first; the first that fits the device is taken."""

@@ -1,0 +1,246 @@
+"""From a dense kernel and its split of K to dispatches that keep within the device's limits."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+from math import prod
+
+import numpy as np
+
+from anygemm.core.caps import Caps
+from anygemm.core.errors import SizeError
+from anygemm.core.ops.matmul import (
+    ITEM_BYTES,
+    MOST_BATCH_AXES,
+    BatchAxis,
+    Dense,
+    Matmul,
+    Strided,
+    dense_work,
+)
+from anygemm.core.plan import Dispatch, Extent
+from anygemm.kernels.matmul.add_splits import AddSplits
+from anygemm.kernels.matmul.base import Product
+from anygemm.kernels.matmul.dense.base import ONE_BITS, DenseKernel, DenseOperands
+from anygemm.kernels.matmul.dense.chunks import ChunkAccess, Loads
+from anygemm.kernels.matmul.dense.patches import PatchAccess
+from anygemm.kernels.matmul.parts.output import Output
+from anygemm.planner.cutting import MOST_SCRATCH_BYTES, Window, binding_room, strided_window
+from anygemm.planner.matmul.quantized_rules import Choice, submission_work
+
+_AXES = ("outer", "inner", "m", "n", "k")
+_ROLES = ("outer", "inner", "row", "column")
+_EPILOGUE = ("bias", "residual", "y")  # the operands of the pass that writes the result
+_OWN_AXES = {"x": ("m", "k"), "w": ("n", "k"), **dict.fromkeys(_EPILOGUE, ("m", "n"))}
+_GRAIN = 8  # a piece that is a multiple of this keeps the next one's loads aligned
+_ONE_WORKGROUP = {"outer": 1, "inner": 1, "m": 128, "n": 128}  # cutting further saves no time
+
+Box = Mapping[str, range]
+
+
+class DenseSchedule:
+    """The batch, M, N and K are cut into boxes whose operands each fit one binding.
+
+    A cut in K is one more split: its boxes write partial results, and one pass adds them all.
+    Patches are cut in K between channels, and each box binds its channels whole.
+    """
+
+    def __init__(self, problem: Matmul, caps: Caps, choice: Choice) -> None:
+        assert isinstance(problem.w, Dense)
+        assert isinstance(choice.kernel, DenseKernel)
+        self._problem, self._caps, self._kernel = problem, caps, choice.kernel
+        x, w, k = problem.x, problem.w.at, problem.w.k
+        self._patches = problem.w.patches
+        self._taps = self._patches.taps.area if self._patches else 1
+        batch = [BatchAxis(1, 0, 0, 0)] * (MOST_BATCH_AXES - len(problem.batch)) + [*problem.batch]
+        if not k:  # nothing is read, but a first element is always fetched
+            x, w = Strided(x.dtype, 0, 0, 0), Strided(w.dtype, 0, 0, 0)
+            batch = [axis._replace(x=0, w=0) for axis in batch]
+        given = {"x": x, "w": w, "y": problem.y, "bias": problem.bias, "residual": problem.residual}
+        self._operands = {name: operand for name, operand in given.items() if operand}
+        self._strides = {
+            name: (
+                *(getattr(axis, name) for axis in batch),
+                operand.row_stride,
+                operand.column_stride,
+            )
+            for name, operand in self._operands.items()
+        }
+        self._sizes = dict(
+            zip(_AXES, (batch[0].size, batch[1].size, problem.m, problem.w.n, k), strict=True)
+        )
+        self._wanted_splits = min(choice.splits, caps.max_grid)
+        self._piece = {axis: max(size, 1) for axis, size in self._sizes.items()}
+        while axis := self._axis_to_cut():
+            self._halve(axis)
+
+    def _halve(self, axis: str) -> None:
+        unit = self._taps if axis == "k" else 1
+        if self._piece[axis] == unit:
+            raise SizeError(
+                f"One filter, or the rows of one channel that it covers, stretch over more than "
+                f"the {self._caps.max_binding_bytes:,} bytes that {self._caps.name} binds at once. "
+                "Use contiguous operands, a narrower image or a smaller dilation."
+            )
+        half = -(-self._piece[axis] // (2 * unit))
+        self._piece[axis] = unit * (-(-half // _GRAIN) * _GRAIN if half >= _GRAIN else half)
+
+    @property
+    def _split_k(self) -> int:
+        depth = self._kernel.depth
+        return -(-self._piece["k"] // (self._wanted_splits * depth)) * depth
+
+    @property
+    def _box_splits(self) -> int:
+        return -(-self._piece["k"] // self._split_k)
+
+    @property
+    def splits(self) -> int:
+        return self._box_splits * len(self._cuts("k"))
+
+    @property
+    def scratch_bytes(self) -> int:
+        results = prod(self._piece[axis] for axis in _AXES[:4])
+        return -(-self.splits * results // 4) * 16 if self.splits > 1 else 0
+
+    def _cuts(self, axis: str) -> list[range]:
+        size, step = self._sizes[axis], self._piece[axis]
+        return [range(at, min(at + step, size)) for at in range(0, max(size, axis == "k"), step)]
+
+    def _axis_to_cut(self) -> str | None:
+        """The axis that most helps with the first limit that a box breaks, if it breaks any."""
+        piece, caps, kernel = self._piece, self._caps, self._kernel
+        for name, operand in self._operands.items():
+            axes = zip((*_AXES[:2], *_OWN_AXES[name]), self._strides[name], strict=True)
+            reaches = {axis: (piece[axis] - 1) * abs(stride) for axis, stride in axes}
+            plane = 0
+            if name == "w" and self._patches:
+                reaches["k"] = (piece["k"] // self._taps - 1) * abs(operand.column_stride)
+                plane = sum(at[-1] * abs(stride) for at, stride in self._plane().values())
+            if (sum(reaches.values()) + plane + 1) * ITEM_BYTES[operand.dtype] > binding_room(caps):
+                return max(reaches, key=reaches.__getitem__)
+        split = self.splits > 1  # the pass that adds the splits takes a workgroup a token
+        if piece["m"] > caps.max_grid * (1 if split else kernel.block_m):
+            return "m"
+        if piece["n"] > caps.max_grid * min(kernel.block_n, AddSplits.block_n):
+            return "n"
+        if piece["outer"] * piece["inner"] * self._box_splits > caps.max_grid:
+            return self._largest(_AXES[:2])
+        each = dense_work(piece["m"], piece["n"], piece["k"])
+        if piece["outer"] * piece["inner"] * each > submission_work(caps):
+            wide = [axis for axis, least in _ONE_WORKGROUP.items() if piece[axis] > least]
+            return self._largest(wide or ["k"])
+        if self.scratch_bytes > min(binding_room(caps), MOST_SCRATCH_BYTES):
+            return self._largest(_AXES[:4])
+        return None
+
+    def _largest(self, axes: Sequence[str]) -> str:
+        axis = max(axes, key=self._piece.__getitem__)
+        if self._piece[axis] == 1:
+            raise SizeError(
+                f"K is too long for the limits of {self._caps.name}. Split it and add the products."
+            )
+        return axis
+
+    def _window(self, name: str, box: Box) -> Window:
+        ranges = [box[axis] for axis in (*_AXES[:2], *_OWN_AXES[name])]
+        axes = dict(zip(_ROLES, zip(ranges, self._strides[name], strict=True), strict=True))
+        if name != "w" or not self._patches:
+            return strided_window(name, self._operands[name], axes, self._caps)
+        image, patches = self._operands[name], self._patches
+        channels = range(box["k"].start // self._taps, box["k"].stop // self._taps)
+        axes |= {"column": (channels, image.column_stride), **self._plane()}
+        extent, params = strided_window(name, image, axes, self._caps)
+        params |= {"height": patches.height, "width": patches.width, "top": patches.top}
+        params |= {"out_width": patches.out_width, "first_pixel": box["n"].start}
+        return Window(extent, params)
+
+    def _plane(self) -> dict[str, tuple[range, int]]:
+        """The axes of one channel of the image."""
+        assert self._patches
+        return {
+            "down": (range(self._patches.height), self._patches.down_stride),
+            "across": (range(self._patches.width), self._patches.across_stride),
+        }
+
+    def _in_chunks(self, name: str, along: int, size: int) -> bool:
+        """Whether chunks of `size` along an operand's rows (0) or columns (1) are aligned."""
+        axes = dict(zip((*_AXES[:2], *_OWN_AXES[name]), self._strides[name], strict=True))
+        axis = _OWN_AXES[name][along]
+        others = [
+            stride for other, stride in axes.items() if other != axis and self._sizes[other] > 1
+        ]
+        numbers = self._operands[name].offset, self._sizes[axis], self._piece[axis], *others
+        return axes[axis] == 1 and not any(number % size for number in numbers)
+
+    def _access(self, name: str) -> ChunkAccess:
+        operand, forced = self._operands[name], self._kernel.along_k[name == "w"]
+        lies_along_k = (
+            abs(operand.column_stride) <= abs(operand.row_stride) or not operand.row_stride
+        )
+        along_k = lies_along_k if forced is None else forced
+        contiguous = (operand.column_stride if along_k else operand.row_stride) == 1
+        loads: Loads = "shifted" if contiguous and operand.dtype == "f16" else "single"
+        if self._in_chunks(name, along_k, self._kernel.chunk):
+            loads = "aligned"
+        return ChunkAccess(operand.dtype, along_k, loads, self._ragged)
+
+    @property
+    def _ragged(self) -> bool:
+        return any(not k or len(k) % self._kernel.depth for k in self._cuts("k"))
+
+    def dispatches(self) -> Iterator[Dispatch]:
+        problem, caps = self._problem, self._caps
+        in_fours = self._in_chunks("y", 1, 4)
+        output = Output.of(problem, caps, in_fours)
+        output = replace(output, in_shifted_fours=not in_fours and problem.y.column_stride == 1)
+        factors = np.array([problem.alpha, problem.beta], np.float32).view(np.uint32).tolist()
+        for ranges in product(*map(self._cuts, _AXES[:4])):
+            box = dict(zip(_AXES, ranges, strict=False))
+            outer, inner, m, n = map(len, ranges)
+            buffers, params = {}, {"inner": inner, "m": m, "n": n, "y_split_stride": 0}
+            params |= dict(zip(("alpha", "beta"), factors, strict=True))
+            for name in sorted(self._operands.keys() & _EPILOGUE):
+                buffers[name], own = self._window(name, box)
+                params |= own
+            if self.splits == 1:
+                yield self._product({**box, "k": self._cuts("k")[0]}, output, buffers, params)
+                continue
+            partial, each = Extent("scratch", 0, self.scratch_bytes), outer * inner * m * n
+            strides = {"split": each, "outer": inner * m * n, "inner": m * n, "row": n, "column": 1}
+            packed = {**params, **{f"y_{role}_stride": stride for role, stride in strides.items()}}
+            packed["alpha"] = ONE_BITS
+            in_fours = not (self._sizes["n"] % 4 or self._piece["n"] % 4)
+            partials = Output(
+                dense=True, batched=output.batched, in_fours=in_fours, in_shifted_fours=not in_fours
+            )
+            for i, k in enumerate(self._cuts("k")):
+                own = {**packed, "y_offset": i * self._box_splits * each}
+                yield self._product({**box, "k": k}, partials, {"y": partial}, own)
+            adder = AddSplits(self.splits, output, caps.f16_subnormals)
+            params |= {"splits": 1, "batch": outer * inner}
+            yield Dispatch(
+                adder,
+                {**buffers, "partial": partial},
+                params,
+                (-(-n // adder.block_n), m, outer * inner),
+            )
+
+    def _product(
+        self, box: Box, output: Output, buffers: Mapping[str, Extent], params: Mapping[str, int]
+    ) -> Dispatch:
+        kernel, x, w = self._kernel, self._window("x", box), self._window("w", box)
+        reading = (
+            PatchAccess(self._operands["w"].dtype, self._patches.taps, self._ragged)
+            if self._patches
+            else self._access("w")
+        )
+        operands = DenseOperands(self._access("x"), reading, output, self._caps.f16_subnormals)
+        outer, inner, m, n, k = (len(box[axis]) for axis in _AXES)
+        sizes = {"k": k, "split_k": self._split_k, "splits": self._box_splits}
+        return Dispatch(
+            Product(kernel, operands),
+            {**buffers, "x": x.extent, "w": w.extent._replace(operand="w0")},
+            {**params, **x.params, **w.params, **sizes},
+            (-(-m // kernel.block_m), -(-n // kernel.block_n), outer * inner * self._box_splits),
+        )

@@ -1,0 +1,225 @@
+"""Which kernel, config and layout suit a device: with `dense_rules`, all that knows vendors.
+
+Thresholds come from an H100 or H200, unless they say otherwise.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from operator import itemgetter
+from typing import NamedTuple
+
+from anygemm.core.caps import Caps, MatrixTile
+from anygemm.core.ops.matmul import Matmul
+from anygemm.formats import FORMATS
+from anygemm.kernels.matmul.base import Config, Kernel, Order
+from anygemm.kernels.matmul.parts.activations import Input
+from anygemm.kernels.matmul.parts.prepared import PreparedOrder
+from anygemm.kernels.matmul.parts.weights import k_tile_count
+from anygemm.kernels.matmul.quantized.direct import Direct
+from anygemm.kernels.matmul.quantized.few_rows import FewRows
+from anygemm.kernels.matmul.quantized.matvec import MatVec
+from anygemm.kernels.matmul.quantized.matvec_int8 import MatVecInt8
+from anygemm.kernels.matmul.quantized.one_pass import OnePass
+from anygemm.kernels.matmul.quantized.packed import Packed
+from anygemm.kernels.matmul.quantized.packed_int8 import PackedInt8
+from anygemm.kernels.matmul.quantized.prepare import Prepare
+from anygemm.kernels.matmul.quantized.prepare_int8 import PrepareInt8
+from anygemm.kernels.matmul.quantized.slices import SliceOrder
+from anygemm.kernels.matmul.quantized.staged import Staged
+from anygemm.planner.matmul import fragment_costs
+from anygemm.planner.matmul.costs import Cost, nanoseconds, preparing, processors
+
+LEAST_BLOCK_N = 4
+"""No rule gives a workgroup fewer rows, so a slab of this many times the grid's limit fits."""
+
+# Each kernel's class, its configs and the splits of K that were timed with them.
+FRAGMENT_KERNELS: dict[
+    str, tuple[type[OnePass | FewRows | Direct], fragment_costs.Costs, tuple[int, ...]]
+] = {
+    "one_pass": (OnePass, fragment_costs.ONE_PASS, (1,)),
+    "few_rows": (FewRows, fragment_costs.FEW_ROWS, (1, 2, 4)),
+    "direct": (Direct, fragment_costs.DIRECT, (1, 2, 3, 4, 6, 8, 12, 16)),
+}
+
+
+class Choice(NamedTuple):
+    kernel: Config
+    splits: int = 1
+
+
+def without_faults(caps: Caps) -> Caps:
+    """`caps` less what a driver offers and is known to get wrong."""
+    # Mesa 26's matrices assume 8 lanes. At 16 they give wrong elements or crash its compiler.
+    if caps.name.startswith("llvmpipe") and caps.subgroup_size != 8:
+        return replace(caps, tiles=())
+    return caps
+
+
+def preferred_layout(caps: Caps) -> str:
+    return "fragment" if builds_fragments(caps) else "k_major"
+
+
+def builds_fragments(caps: Caps) -> bool:
+    """Whether `direct` and `few_rows` are defaults: only where they were measured to win."""
+    return caps.vendor == "nvidia" and any(tile.orders for tile in caps.tiles)
+
+
+def ranking(problem: Matmul, caps: Caps) -> dict[str, str]:
+    """Every kernel, best first, with what it is best at."""
+    m = problem.m
+    uses = {
+        "matvec": "needs no pre-pass and wastes no tile on very few tokens",
+        "one_pass": "uses the matrix cores with no pre-pass, for very few tokens",
+        "few_rows": "feeds the matrix cores with nothing staged, for few tokens or few rows",
+        "direct": "decodes weights straight into matrix fragments, for many tokens",
+        "staged": "uses matrix cores of any element order, through shared memory",
+        "packed": "tiles many tokens in f32 without matrix cores",
+        "matvec_int8": "multiplies bytes four at a time, for a few tokens",
+        "packed_int8": "multiplies bytes four at a time, in tiles of many tokens",
+    }
+    order = ["staged", *FRAGMENT_KERNELS]
+    if builds_fragments(caps):
+        least = {name: min(_on_fragments(name, problem, caps).values()) for name in order[1:]}
+        order = [*sorted(least, key=least.__getitem__), "staged"]
+    few, many = ["matvec_int8", "matvec"], ["packed_int8", "packed"]
+    plain = few + many if m <= 8 else many + few
+    # A CPU has no matrix cores to gain from, and lavapipe takes minutes to compile `staged`.
+    order = plain + order if caps.kind == "cpu" else order + plain
+    if m <= 4 and not builds_fragments(caps):
+        order = few + order
+    return {name: uses[name] for name in order}
+
+
+def submission_work(caps: Caps) -> int:
+    """Multiply-adds after which work is submitted: about 5 ms of an H200's matrix cores.
+
+    Later would risk a slow GPU's watchdog; sooner costs the host as much as several eager calls.
+    """
+    if caps.multiprocessors:
+        return caps.multiprocessors << 33
+    return 1 << (37 if caps.kind == "discrete" else 35)  # 0.7 s at 100 GFLOP/s
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def _k_tiles(problem: Matmul, lanes: int) -> int:
+    return k_tile_count(FORMATS[problem.w.format], problem.w.k, lanes)
+
+
+def _with_splits(kernel: Kernel, problem: Matmul, wanted_workgroups: int) -> Choice:
+    """Split K until there are enough workgroups, while each keeps 512 of it or more."""
+    rows = max(problem.w.slabs, default=1)
+    workgroups = -(-max(problem.m, 1) // kernel.block_m) * -(-rows // kernel.block_n)
+    return Choice(kernel, max(1, min(wanted_workgroups // workgroups, problem.w.k // 512, 16)))
+
+
+def tiles_for(caps: Caps, tokens: int) -> list[MatrixTile]:
+    """Deepest first, then the widest that the tokens fill."""
+    return sorted(caps.tiles, key=lambda tile: (-tile.k, tile.n > tokens, -tile.m * tile.n))
+
+
+def _matvec(problem: Matmul, caps: Caps) -> Iterator[Choice]:
+    tokens = min(_power_of_two(problem.m), 4)
+    for groups in (16, 8, 4):
+        if groups == 4 or groups < 2 * _k_tiles(problem, 4):
+            yield Choice(MatVec(tokens, 16, rows=2, k_groups=groups))
+
+
+def _packed(problem: Matmul, caps: Caps) -> Iterator[Choice]:
+    if problem.m > 64 and problem.w.n > 64:
+        yield _with_splits(Packed(128, 128, tokens=8, rows=8), problem, 2 * processors(caps))
+    kernel = Packed(64, 64, tokens=8, rows=4) if problem.m > 32 else Packed(32, 64, 4, 4)
+    yield _with_splits(kernel, problem, 4 * processors(caps))
+
+
+def _matvec_int8(problem: Matmul, caps: Caps) -> Iterator[Choice]:
+    tokens = min(_power_of_two(problem.m), 8)
+    for groups in (16, 8, 4)[tokens > 4 :]:
+        if groups == 4 or groups < 2 * _k_tiles(problem, 4):
+            yield Choice(MatVecInt8(tokens, 16, rows=2, k_groups=groups))
+
+
+def _packed_int8(problem: Matmul, caps: Caps) -> Iterator[Choice]:
+    if problem.m > 32 and problem.w.n > 128 and caps.kind != "cpu":
+        yield _with_splits(PackedInt8(64, 256, tokens=8), problem, processors(caps))
+    few = problem.m <= 16 or caps.kind == "cpu"
+    kernel = PackedInt8(16, 128, tokens=4) if few else PackedInt8(32, 128, tokens=8)
+    yield _with_splits(kernel, problem, 4 * processors(caps))
+
+
+def by_time(times: Mapping[Choice, float]) -> dict[Choice, float]:
+    return dict(sorted(times.items(), key=itemgetter(1)))
+
+
+def fragment_config(name: str, key: tuple[int, ...], caps: Caps) -> OnePass | FewRows | Direct:
+    """From a key of `fragment_costs`."""
+    assert caps.subgroup_size
+    block_m, block_n, width, *rest = key
+    kind = FRAGMENT_KERNELS[name][0]
+    return kind(block_m, block_n, tiles_for(caps, width)[0], caps.subgroup_size, *rest)
+
+
+def fragment_times(
+    kernel: OnePass | FewRows | Direct, cost: Cost, problem: Matmul, caps: Caps
+) -> dict[int, float]:
+    """The modelled nanoseconds under each split of K that suits."""
+    k_tile = 8 * len(FORMATS[problem.w.format].octets) * (kernel.lanes if kernel.tile.orders else 1)
+    k_groups = 1 if isinstance(kernel, Direct) else kernel.k_groups
+    before = 0 if isinstance(kernel, OnePass) else preparing(problem, caps)
+    return {
+        splits: before + nanoseconds(problem, caps, kernel, cost, splits, k_tile, k_groups)
+        for splits in FRAGMENT_KERNELS[kernel.name][2]
+        if splits == 1 or problem.w.k >= splits * k_tile
+    }
+
+
+def _on_fragments(name: str, problem: Matmul, caps: Caps) -> dict[Choice, float]:
+    """A kernel's configs and their modelled times, fastest first."""
+    costs = {fragment_config(name, key, caps): it for key, it in FRAGMENT_KERNELS[name][1].items()}
+    return by_time(
+        {
+            Choice(kernel, splits): time
+            for kernel, cost in costs.items()
+            for splits, time in fragment_times(kernel, cost, problem, caps).items()
+        }
+    )
+
+
+def _staged(problem: Matmul, caps: Caps) -> Iterator[Choice]:
+    """128 × 128 × 32 on 2 × 2 subgroups with one buffer is the best published for AMD's gfx1151."""
+    assert caps.subgroup_size
+    for tile in tiles_for(caps, problem.m):
+        for side in (128, 64, 32):
+            tokens = min(max(_power_of_two(problem.m), 32), side)
+            kernel = Staged(tokens, side, tile, caps.subgroup_size, 4, subgroups_m=2)
+            # Narrow subgroups lack the registers for a large side, and a small one idles wide ones.
+            if side <= 4 * caps.subgroup_size and not kernel.fault():
+                yield _with_splits(kernel, problem, 2 * processors(caps))
+
+
+CANDIDATES: dict[str, Callable[[Matmul, Caps], Iterable[Choice]]] = {
+    "matvec": _matvec,
+    **{name: partial(_on_fragments, name) for name in FRAGMENT_KERNELS},
+    "staged": _staged,
+    "packed": _packed,
+    "matvec_int8": _matvec_int8,
+    "packed_int8": _packed_int8,
+}
+"""A kernel's configs for a problem, best first; the first that fits the device is taken."""
+
+
+def prepare_shader(x: Input, order: Order, k_tiles: int, caps: Caps) -> Prepare | PrepareInt8:
+    """For f16, the smallest workgroup, of a few sizes, that holds a token in registers."""
+    if isinstance(order, SliceOrder):
+        return PrepareInt8(x, order, caps.f16_subnormals)
+    assert isinstance(order, PreparedOrder)
+    size = caps.subgroup_size
+    assert size
+    octets = -(-k_tiles // order.parts) * order.lanes * len(order.format.octets)
+    most = min(size, caps.max_subgroups, caps.max_invocations // size)
+    subgroups = min(most, _power_of_two(-(-octets // (2 * size))))
+    held = 2 if octets <= 2 * subgroups * size else 4
+    return Prepare(x, order, caps.f16_subnormals, size, subgroups, held)

@@ -1,0 +1,122 @@
+"""From a kernel and its split of K to dispatches that keep within the device's limits."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+from anygemm.core.caps import Caps
+from anygemm.core.errors import SizeError
+from anygemm.core.ops.matmul import Matmul, Strided
+from anygemm.core.plan import Dispatch, Extent
+from anygemm.formats import FORMATS
+from anygemm.kernels.matmul.add_splits import AddSplits
+from anygemm.kernels.matmul.base import Kernel, Operands, Product
+from anygemm.kernels.matmul.parts.activations import Input
+from anygemm.kernels.matmul.parts.output import Output
+from anygemm.kernels.matmul.parts.weights import k_tile_count, slab_params
+from anygemm.layouts import find_packing
+from anygemm.planner.cutting import MOST_SCRATCH_BYTES, most_rows, window
+from anygemm.planner.matmul.quantized_rules import Choice, prepare_shader, submission_work
+
+
+def _lies_in_fours(operand: Strided) -> bool:
+    return operand.column_stride == 1 and not (operand.offset % 4 or operand.row_stride % 4)
+
+
+class Schedule:
+    """Tokens go in chunks. Each chunk is prepared once, then multiplied by every slab."""
+
+    def __init__(self, problem: Matmul, caps: Caps, choice: Choice) -> None:
+        assert isinstance(choice.kernel, Kernel)
+        self._problem, self._caps, self._kernel = problem, caps, choice.kernel
+        w, x = problem.w, problem.x
+        format = FORMATS[w.format]
+        self._packing = find_packing(format, w.layout)
+        self._order = choice.kernel.prepared(format)
+        self._k_tiles = k_tile_count(format, w.k, choice.kernel.lanes)
+        self._split_k_tiles = max(1, -(-self._k_tiles // choice.splits))
+        self.splits = max(1, -(-self._k_tiles // self._split_k_tiles))  # none is left empty
+
+        self._input = Input(x.dtype, aligned=_lies_in_fours(x) and w.k % format.block == 0)
+        self._in_fours = not any(rows % 4 for rows in w.slabs)
+        self._output = Output.of(problem, caps, self._in_fours and _lies_in_fours(problem.y))
+
+        self._widest = max(w.slabs, default=0)
+        self._chunk = self._chunk_tokens()
+        prepared = self._order.nbytes(self._chunk, self._k_tiles) if self._order else 0
+        partial = 4 * self.splits * self._chunk * self._widest if self.splits > 1 else 0
+        self._prepared = Extent("scratch", 0, -(-prepared // 16) * 16)
+        self._partial = Extent("scratch", -(-prepared // 256) * 256, partial)
+        self.scratch_bytes = self._partial.offset + partial
+
+    def _chunk_tokens(self) -> int:
+        problem, caps, block = self._problem, self._caps, self._kernel.block_m
+        token_axis = self._order or self.splits > 1  # those passes take a workgroup a token
+        tokens = min(max(problem.m, 1), caps.max_grid * (1 if token_axis else block))
+        tokens = most_rows("x", problem.x, problem.w.k, tokens, caps)
+        tokens = most_rows("y", problem.y, self._widest, tokens, caps)
+        if problem.bias:
+            most_rows("bias", problem.bias, self._widest, 1, caps)
+        room = min(caps.max_binding_bytes, MOST_SCRATCH_BYTES) - 16
+        if self._order:
+            tokens = min(tokens, room // self._order.nbytes(block, self._k_tiles) * block)
+        if self.splits > 1:
+            tokens = min(tokens, room // (4 * self.splits * max(self._widest, 1)))
+        tokens = min(
+            tokens, max(submission_work(caps) // max(self._widest * problem.w.k, 1), block)
+        )
+        if not tokens:
+            raise SizeError(f"its scratch memory would pass {room:,} bytes")
+        return tokens // block * block if block < tokens < problem.m else tokens
+
+    def dispatches(self) -> Iterator[Dispatch]:
+        m, slabs = self._problem.m, self._problem.w.slabs
+        for first in range(0, m if slabs else 0, self._chunk):
+            tokens = range(first, min(first + self._chunk, m))
+            x = window("x", self._problem.x, tokens, range(self._problem.w.k), self._caps)
+            buffers = {"x": x.extent, "prepared": self._prepared, "partial": self._partial}
+            params = {
+                **x.params,
+                "m": len(tokens),
+                "k": self._problem.w.k,
+                "k_tiles": self._k_tiles,
+            }
+            if self._order:
+                params["x_scales"] = self._order.scales_at(len(tokens), self._k_tiles)
+                shader = prepare_shader(self._input, self._order, self._k_tiles, self._caps)
+                yield Dispatch(shader, buffers, params, shader.grid(len(tokens), self._k_tiles))
+            for slab, bottom in enumerate(accumulate(slabs)):
+                yield from self._product(
+                    slab, tokens, range(bottom - slabs[slab], bottom), buffers, params
+                )
+
+    def _product(
+        self,
+        slab: int,
+        tokens: range,
+        rows: range,
+        buffers: dict[str, Extent],
+        params: dict[str, int],
+    ) -> Iterator[Dispatch]:
+        problem, caps, kernel = self._problem, self._caps, self._kernel
+        m, n = len(tokens), len(rows)
+        y = window("y", problem.y, tokens, rows, caps)
+        w = Extent(f"w{slab}", 0, self._packing.slab_bytes(n, problem.w.k))
+        buffers = {**buffers, "w": w, "y": y.extent}
+        params = {**params, **y.params, **slab_params(self._packing, n, problem.w.k)}
+        params |= {"split_k_tiles": self._split_k_tiles, "y_split_stride": m * n}
+        if problem.bias:
+            bias = window("bias", problem.bias, range(1), rows, caps)
+            buffers["bias"] = bias.extent
+            params |= bias.params
+
+        x = None if self._order else self._input
+        output = self._output if self.splits == 1 else Output(in_fours=self._in_fours)
+        shader = Product(kernel, Operands(self._packing, x, output, caps.f16_subnormals))
+        grid = -(-m // kernel.block_m), -(-n // kernel.block_n), self.splits
+        if self.splits == 1:
+            yield Dispatch(shader, buffers, params, grid)
+            return
+        dense = {"y_offset": 0, "y_row_stride": n, "y_column_stride": 1}
+        yield Dispatch(shader, {**buffers, "y": self._partial}, {**params, **dense}, grid)
+        adder = AddSplits(self.splits, self._output, caps.f16_subnormals)
+        yield Dispatch(adder, buffers, params, (-(-n // adder.block_n), m, 1))
