@@ -11,8 +11,10 @@ import numpy as np
 
 import anygemm as ag
 from anygemm.core.caps import Caps
-from anygemm.core.ops.matmul import ERROR_BOUNDS, Matmul, Stored, Strided
-from anygemm.planner.matmul.costs import Cost, processors, workgroups
+from anygemm.core.op import ERROR_BOUNDS, Stored
+from anygemm.core.ops.matmul import Matmul, QuantizedMatmul, Strided
+from anygemm.planner.devices import processors
+from anygemm.planner.matmul.costs import Cost, workgroups
 from anygemm.planner.matmul.quantized_rules import FRAGMENT_KERNELS, fragment_config, fragment_times
 from benchmarks.sweep import Trial, sweep
 
@@ -26,7 +28,7 @@ REGISTERS = 65536  # of an NVIDIA multiprocessor
 
 def problem_of(format: str, m: int, n: int, k: int) -> Matmul:
     w = Stored(format, "fragment", n, k, (n,))
-    return Matmul(m, w, Strided("f32", 0, k, 1), Strided("f32", 0, n, 1))
+    return QuantizedMatmul(m, w, Strided("f32", 0, k, 1), Strided("f32", 0, n, 1))
 
 
 def fit(

@@ -21,7 +21,7 @@ from anygemm.bench.workload import Workload
 from anygemm.kernels import KERNELS
 from anygemm.kernels.matmul.base import MatrixKernel
 from anygemm.planner.choose import plan_choice
-from anygemm.planner.matmul.quantized_rules import Choice
+from anygemm.planner.family import Choice
 from benchmarks.turns import Turns, shared_out
 
 

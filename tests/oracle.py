@@ -12,11 +12,13 @@ from anygemm import planner
 from anygemm.backends.base import Adapter
 from anygemm.backends.simulator import Simulator, load_profile
 from anygemm.core.errors import KernelError
-from anygemm.core.ops.matmul import Matmul, Stored, Strided
+from anygemm.core.op import Stored
+from anygemm.core.ops.matmul import QuantizedMatmul, Strided
 from anygemm.formats import FORMATS
 from anygemm.kernels import KERNELS
 from anygemm.planner.choose import plan_choice
-from anygemm.planner.matmul.quantized_rules import CANDIDATES, Choice
+from anygemm.planner.family import Choice
+from anygemm.planner.matmul.quantized_rules import CANDIDATES
 from anygemm.planner.storage import plan_storage
 
 NORM_BOUND = {"f32": 1e-5, "f16": 1e-3, "int8": 1e-2}
@@ -111,7 +113,7 @@ def caps_of(device):
 def problem_of(m, format, n, k, caps, layout=None, **more):
     """Contiguous f32 operands, described without any memory."""
     stored = plan_storage(FORMATS[format], n, k, layout, caps)
-    return Matmul(m, stored, Strided("f32", 0, k, 1), Strided("f32", 0, n, 1), **more)
+    return QuantizedMatmul(m, stored, Strided("f32", 0, k, 1), Strided("f32", 0, n, 1), **more)
 
 
 @cache
@@ -139,7 +141,7 @@ def precision_of(kernel):
 def configured(name, device, splits=1, **fields):
     """One of the planner's configs for a kernel, with the given fields changed."""
     caps, operand = caps_of(device), Strided("f32", 0, 256, 1)
-    problem = Matmul(8, Stored("Q8_0", "rows", 64, 256, (64,)), operand, operand)
+    problem = QuantizedMatmul(8, Stored("Q8_0", "rows", 64, 256, (64,)), operand, operand)
     kernels = [replace(choice.kernel, **fields) for choice in CANDIDATES[name](problem, caps)]
     fitting = [kernel for kernel in kernels if kernel.refusal(caps) is None]
     assert fitting, [kernel.refusal(caps) for kernel in kernels]
@@ -181,9 +183,11 @@ def guarded(x, w, kernel=None, bias=None, activation=None, precision=None):
     if isinstance(kernel, Choice):
         engine = w._engine
         plan = plan_choice(plan.problem, engine.caps, kernel, "under test", {})
-        memory = [tensor._memory for tensor in (x, framed, bias) if tensor is not None]
+        tensors = {"x": x, "y": framed, "bias": bias}
+        memory = {name: it._memory for name, it in tensors.items() if it is not None}
+        memory |= {**w._slabs[()], "scratch": engine.allocate(plan.scratch_bytes)}
         with engine:
-            engine.backend.run(engine.bind_plan(plan, memory + w._slabs[()]))
+            engine.backend.run(engine.bind(plan.dispatches, memory))
     else:
         ag.linear(x, w, bias, activation, **options)
     frame = framed.numpy()

@@ -20,7 +20,7 @@ from anygemm.bench.clocks import Clocks
 from anygemm.bench.timing import Timer
 from anygemm.bench.workload import Matrix, Workload
 from anygemm.core.errors import KernelError
-from anygemm.core.ops.matmul import ERROR_BOUNDS
+from anygemm.core.op import ERROR_BOUNDS
 from anygemm.core.views import View
 from anygemm.runtime.recording import Recording
 from benchmarks.against_llama_cpp import after, fair_peer, lead_ins, wall_seconds

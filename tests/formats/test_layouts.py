@@ -51,6 +51,6 @@ def test_repacked_weights_go_block_by_block_with_aligned_fields(format, layout):
 def test_the_device_repacks_as_numpy_does(device, format, layout):
     packing, raw = find_packing(FORMATS[format], layout), noise(format, 37, 3)
     w = ag.weight(raw, format, (37, 3 * packing.format.block), device=device, layout=layout)
-    want, (slab,) = packing.pack(raw), w._slabs[()]
+    want, (slab,) = packing.pack(raw), w._slabs[()].values()
     np.testing.assert_array_equal(w._engine.download(slab, 0, want.size), want)
     np.testing.assert_array_equal(w.raw(), raw)

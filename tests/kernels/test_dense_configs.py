@@ -7,8 +7,8 @@ import pytest
 
 import anygemm as ag
 from anygemm.kernels import DENSE_KERNELS
+from anygemm.planner.family import Choice
 from anygemm.planner.matmul import dense_rules
-from anygemm.planner.matmul.quantized_rules import Choice
 from tests.dense_oracle import assert_product
 from tests.oracle import caps_of, gaussian, simulated
 

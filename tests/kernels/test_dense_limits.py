@@ -10,7 +10,7 @@ import pytest
 
 import anygemm as ag
 from anygemm import planner
-from anygemm.core.ops.matmul import Dense, Matmul, Strided
+from anygemm.core.ops.matmul import Dense, DenseMatmul, Strided
 from anygemm.kernels import DENSE_KERNELS
 from tests import oracle
 from tests.dense_oracle import (
@@ -90,7 +90,9 @@ def test_more_workgroups_than_an_axis_of_the_grid_takes():
 def test_offsets_past_4_gib_stay_in_the_bindings():
     caps, side = oracle.caps_of("sim:nvidia"), 40000
     rows = Strided("f32", 0, 8, 1)
-    plan = planner.plan(Matmul(side, Dense(side, 8, rows), rows, Strided("f32", 0, side, 1)), caps)
+    plan = planner.plan(
+        DenseMatmul(side, Dense(side, 8, rows), rows, Strided("f32", 0, side, 1)), caps
+    )
     written = 0
     for step in plan.dispatches:
         y, m, n = step.buffers["y"], step.params["m"], step.params["n"]

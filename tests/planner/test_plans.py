@@ -15,7 +15,8 @@ from anygemm.kernels import KERNELS
 from anygemm.kernels.matmul.base import Product
 from anygemm.layouts import LAYOUTS, find_packing
 from anygemm.planner import plan
-from anygemm.planner.matmul.quantized_rules import CANDIDATES, ranking, without_faults
+from anygemm.planner.devices import without_faults
+from anygemm.planner.matmul.quantized_rules import CANDIDATES, ranking
 from anygemm.planner.storage import plan_storage, plan_upload
 from tests.oracle import caps_of, kernels_on, precision_of, problem_of
 

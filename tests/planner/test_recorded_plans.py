@@ -9,7 +9,7 @@ import pytest
 
 import anygemm as ag
 from anygemm.backends.simulator import PROFILE_NAMES
-from anygemm.core.ops.matmul import BatchAxis, Dense, Matmul, Strided
+from anygemm.core.ops.matmul import BatchAxis, Dense, DenseMatmul, QuantizedMatmul, Strided
 from anygemm.formats import FORMATS
 from anygemm.planner import plan
 from anygemm.planner.storage import plan_storage
@@ -21,7 +21,7 @@ def problems(caps):
     for format, n, k in [("Q4_K", 4096, 14336), ("Q6_K", 151936, 4096), ("Q8_0", 576, 1536)]:
         w = plan_storage(FORMATS[format], n, k, None, caps)
         for m in (1, 4, 16, 64, 512):
-            yield Matmul(m, w, Strided("f32", 0, k, 1), Strided("f32", 0, n, 1))
+            yield QuantizedMatmul(m, w, Strided("f32", 0, k, 1), Strided("f32", 0, n, 1))
     for dtype in ("f32", "f16"):
         for count, m, n, k in [
             (1, 4096, 4096, 4096),
@@ -34,7 +34,7 @@ def problems(caps):
             w = Dense(n, k, Strided(dtype, 0, 1, n))
             batch = (BatchAxis(count, m * k, k * n, m * n),) if count > 1 else ()
             x, y = Strided(dtype, 0, k, 1), Strided(dtype, 0, n, 1)
-            yield Matmul(m, w, x, y, precision=dtype, batch=batch)
+            yield DenseMatmul(m, w, x, y, precision=dtype, batch=batch)
 
 
 def plans_as_text(profile):

@@ -90,7 +90,7 @@ def test_a_repeated_call_plans_and_binds_nothing(monkeypatch):
     device = oracle.simulated("nvidia")
     w, x = SAMPLE.on(device), ag.asarray(X, device)
     first = ag.linear(x, w).numpy()
-    monkeypatch.delattr(engine.Engine, "bind_plan")
+    monkeypatch.delattr(engine.Engine, "sound_plan")
     np.testing.assert_array_equal(ag.linear(x, w).numpy(), first)
 
 

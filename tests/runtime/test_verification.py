@@ -15,15 +15,14 @@ from anygemm.bench.report.sources import random_sources
 from anygemm.bench.suite import Sizes
 from anygemm.cli import main
 from anygemm.core.errors import DeviceError, KernelError
-from anygemm.core.views import view_of
+from anygemm.core.op import TensorSpec
 from anygemm.formats import FORMATS
 from anygemm.kernels import CONVOLUTION_KERNELS, KERNELS
 from anygemm.kernels.matmul.base import Product
 from anygemm.llm import Model
 from anygemm.ops import fused
 from anygemm.planner.choose import plan_choice
-from anygemm.planner.matmul.quantized_rules import Choice
-from anygemm.planner.miniature import miniature
+from anygemm.planner.family import Choice
 from anygemm.runtime import discovery, verdicts
 from tests.llm.models import write_model
 from tests.oracle import Sample, assert_close, check, gaussian, problem_of, simulated
@@ -189,7 +188,7 @@ def test_a_sound_kernel_passes_once_on_the_pipeline_that_is_then_used(kernel, mo
     ag.linear(x, w, **options)
     assert len(engine.sound) == 1
     assert fast_shaders(engine) == engine.sound
-    monkeypatch.setattr("anygemm.runtime.verification.product_fault", None)
+    monkeypatch.setattr("anygemm.runtime.verification.fault", None)
     ag.linear(x, sample.on(device), **options)
 
 
@@ -223,12 +222,12 @@ def product_shaders(plan):
 
 def assert_small_twin(plan, caps):
     (shader,) = product_shaders(plan)
-    small = miniature(plan.problem, shader.kernel)
+    small = plan.problem.miniature(shader.kernel)
     twin = plan_choice(small, caps, Choice(shader.kernel, plan.splits), "", {})
     assert product_shaders(twin) == {shader}
-    for name in small.strided_operands:
-        reach = view_of(small, name).reach()
-        assert 0 <= reach.start < reach.stop < 2 << 20
+    for spec in (*small.inputs.values(), *small.outputs.values()):
+        if isinstance(spec, TensorSpec):
+            assert 0 <= spec.view.reach().start < spec.view.reach().stop < 2 << 20
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from anygemm import planner
-from anygemm.core.ops.matmul import Dense, Matmul, Strided
+from anygemm.core.ops.matmul import Dense, DenseMatmul, Strided
 from anygemm.kernels import DENSE_KERNELS, KERNELS
 from anygemm.planner.choose import choice_refusal
 from anygemm.planner.table import Entry
@@ -20,13 +20,13 @@ KINDS = KERNELS | {f"dense {name}": kind for name, kind in DENSE_KERNELS.items()
 
 def space_of(problem, caps, refuted=False):
     plan = planner.plan(problem, caps)
-    default = Entry(plan.kernel, plan.config, plan.splits).choice(type(problem.w) is Dense, caps)
+    default = Entry(plan.kernel, plan.config, plan.splits).choice(problem, caps)
     return Space(problem, caps, priors.load_priors(caps, refuted), default), default
 
 
 def dense(dtype, side=512):
     rows = Strided(dtype, 0, side, 1)
-    return Matmul(side, Dense(side, side, rows), rows, rows, precision=dtype)
+    return DenseMatmul(side, Dense(side, side, rows), rows, rows, precision=dtype)
 
 
 def kernels(problem, caps, refuted=False):

@@ -12,11 +12,12 @@ import pytest
 
 import anygemm as ag
 from anygemm.core.errors import UnwritableFileError
-from anygemm.core.ops.matmul import BatchAxis, Dense, Matmul, Stored, Strided
+from anygemm.core.op import Stored
+from anygemm.core.ops.matmul import BatchAxis, Dense, DenseMatmul, QuantizedMatmul, Strided
 from anygemm.layouts import LAYOUTS
 from anygemm.planner.choose import entry_choice
-from anygemm.planner.matmul.quantized_rules import Choice
-from anygemm.planner.table import KERNEL_VERSION, Bucket, Entry, Shape, Table
+from anygemm.planner.family import Bucket, Choice
+from anygemm.planner.table import KERNEL_VERSION, Entry, Shape, Table
 from anygemm.runtime import table_store
 from anygemm.runtime.table_format import Origin, dump_table, parse_table
 from anygemm.runtime.table_store import load_tables, save_table, table_path
@@ -70,10 +71,10 @@ def problem_in(bucket):
     x, y = Strided(bucket.x[:3], 0, k, 1), Strided(bucket.y[:3], 0, n, 1)
     if bucket.layout in LAYOUTS:
         w = Stored(bucket.format, bucket.layout, n, k, (n,))
-        return Matmul(m, w, x, y, precision=bucket.precision)
+        return QuantizedMatmul(m, w, x, y, precision=bucket.precision)
     w = Dense(n, k, Strided(bucket.format.lower(), 0, k, 1))
     batch = (BatchAxis(bucket.batch, m * k, n * k, m * n),)
-    return Matmul(m, w, x, y, precision=bucket.precision, batch=batch)
+    return DenseMatmul(m, w, x, y, precision=bucket.precision, batch=batch)
 
 
 def test_every_shipped_entry_is_valid_for_the_present_kernels(caps):

@@ -21,7 +21,7 @@ from anygemm.core.plan import Dispatch, Extent, Shader
 from anygemm.kernels.ceilings.fma import FmaCeiling
 from anygemm.kernels.ceilings.matrix import MatrixCeiling
 from anygemm.kernels.ceilings.read import ReadCeiling
-from anygemm.planner.matmul.costs import processors
+from anygemm.planner.devices import processors
 from anygemm.runtime.engine import Engine
 from anygemm.runtime.pool import Allocation
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from anygemm.core.errors import ArgumentError, OutOfMemoryError
+from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Plan
 from anygemm.core.views import View
 from anygemm.formats import find_format
@@ -31,7 +32,7 @@ class Setup:
         return replace(self, layout=self.layout or "rows") if len(tensor.shape) > 2 else self
 
 
-def plan_product(format: str, m: int, n: int, k: int, setup: Setup) -> Plan:
+def plan_product(format: str, m: int, n: int, k: int, setup: Setup) -> Plan[Matmul]:
     """What `explain` gives for contiguous f32 activations and such a weight."""
     found = find_format(format)
     if not found.element_bytes and k % found.block:
@@ -56,7 +57,7 @@ def plan_product(format: str, m: int, n: int, k: int, setup: Setup) -> Plan:
     return engine.plan(call.problems[0][1])
 
 
-def plan_tensor(tensor: TensorInfo, m: int, setup: Setup) -> Plan:
+def plan_tensor(tensor: TensorInfo, m: int, setup: Setup) -> Plan[Matmul]:
     """The plan for a file's matrix, or for one matrix of a stack."""
     if not is_matrix(tensor):
         raise ArgumentError(

@@ -10,8 +10,8 @@ import numpy as np
 from anygemm.bench.clocks import Clocks
 from anygemm.bench.suite import is_gpu
 from anygemm.core.errors import ArgumentError
+from anygemm.core.op import Array
 from anygemm.onnx import InferenceSession, NodeArg
-from anygemm.onnx.graph import Array
 from anygemm.runtime.recording import Recording
 
 

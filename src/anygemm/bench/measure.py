@@ -6,7 +6,8 @@ import numpy as np
 
 from anygemm.bench.timing import median_seconds
 from anygemm.bench.workload import Matrix, Workload
-from anygemm.core.ops.matmul import ERROR_BOUNDS
+from anygemm.core.op import ERROR_BOUNDS
+from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Plan
 from anygemm.formats import find_format
 from anygemm.ops.linear import explain
@@ -15,7 +16,7 @@ from anygemm.runtime.device import Device
 
 @dataclass(frozen=True)
 class Measurement:
-    plan: Plan
+    plan: Plan[Matmul]
     weight_bytes: int  # as in a file
     seconds: float
     error: float

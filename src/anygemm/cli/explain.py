@@ -9,6 +9,7 @@ from anygemm.bench.dry_run import Setup, plan_product, plan_tensor
 from anygemm.cli import options
 from anygemm.cli.devices import device_record
 from anygemm.cli.output import plain, print_fields, print_json
+from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Plan
 from anygemm.gguf_file import open_gguf
 from anygemm.runtime import discovery
@@ -53,13 +54,13 @@ def explain(
         print_fields(plan_fields(plan))
 
 
-def plan_fields(plan: Plan) -> list[tuple[str, str]]:
+def plan_fields(plan: Plan[Matmul]) -> list[tuple[str, str]]:
     """The lines of `str(plan)`, cut after their labels so that they wrap well."""
     lines = str(replace(plan, device=plain(plan.device))).splitlines()
     return [(label, rest.lstrip()) for label, _, rest in (line.partition(" ") for line in lines)]
 
 
-def product_record(plan: Plan) -> dict[str, Any]:
+def product_record(plan: Plan[Matmul]) -> dict[str, Any]:
     problem = plan.problem
     return {
         "format": problem.w.format,
@@ -72,7 +73,7 @@ def product_record(plan: Plan) -> dict[str, Any]:
     }
 
 
-def plan_record(plan: Plan) -> dict[str, Any]:
+def plan_record(plan: Plan[Matmul]) -> dict[str, Any]:
     return {
         **product_record(plan),
         "reason": plan.reason,

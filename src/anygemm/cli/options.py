@@ -5,7 +5,7 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from anygemm.core.ops.matmul import Precision
+from anygemm.core.op import Precision
 from anygemm.formats import FORMATS
 from anygemm.kernels import KERNELS
 from anygemm.layouts import LAYOUTS

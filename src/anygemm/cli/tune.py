@@ -13,6 +13,7 @@ from anygemm.cli.devices import device_record
 from anygemm.cli.explain import product_record
 from anygemm.cli.output import print_json, print_table, print_text, tell
 from anygemm.core.errors import Error
+from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Plan
 from anygemm.gguf_file import open_gguf
 from anygemm.runtime import discovery
@@ -97,7 +98,7 @@ def _print_json(device: Device, tuning: Tuning) -> None:
 
 
 def _record(product: Tuned) -> dict[str, Any]:
-    def timed(plan: Plan, seconds: float) -> dict[str, Any]:
+    def timed(plan: Plan[Matmul], seconds: float) -> dict[str, Any]:
         config = dict(plan.config)
         return {"kernel": plan.kernel, "config": config, "splits": plan.splits, "seconds": seconds}
 

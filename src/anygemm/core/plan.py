@@ -1,10 +1,13 @@
-"""How a problem is run: a list of dispatches, and the reasons for it."""
+"""How an op is run: a list of dispatches, and the reasons for it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from anygemm.core.ops.matmul import Matmul
+from anygemm.core.op import Op
+
+Planned = TypeVar("Planned", bound=Op)
+_Held = TypeVar("_Held", bound=Op, covariant=True)
 
 
 class Shader(Protocol):
@@ -17,7 +20,7 @@ class Shader(Protocol):
 
 
 class Extent(NamedTuple):
-    """Bytes of an operand: "x", "y", "bias", "residual", "scratch", or "w" and a slab's number."""
+    """Bytes of an operand of the op, or of "scratch"."""
 
     operand: str
     offset: int
@@ -32,14 +35,13 @@ class Dispatch:
     buffers: Mapping[str, Extent]
     params: Mapping[str, int]
     grid: tuple[int, int, int]
-    work: int = 0  # its time in multiply-adds, where no `Matmul` tells that
 
 
 @dataclass(frozen=True)
-class Plan:
-    """The kernel chosen for a problem, its dispatches, and why the others were passed over."""
+class Plan(Generic[_Held]):
+    """The kernel chosen for an op, its dispatches, and why the others were passed over."""
 
-    problem: Matmul
+    problem: _Held
     device: str
     kernel: str
     config: Mapping[str, int | str]
@@ -48,17 +50,15 @@ class Plan:
     passed_over: Mapping[str, str]
     dispatches: tuple[Dispatch, ...]
     scratch_bytes: int
+    chosen: Any = field(repr=False)  # the record behind `config`
 
     def __str__(self) -> str:
-        problem, w = self.problem, self.problem.w
-        config = ", ".join(f"{key}={value}" for key, value in self.config.items())
-        batch = "".join(f"{axis.size} × " for axis in problem.batch)
+        config = "".join(f"{key}={value}, " for key, value in self.config.items())
         lines = [
-            f"problem   {batch}{problem.x.dtype} [{problem.m}, {w.k}] @ "
-            f"{w.format} [{w.n}, {w.k}].T, layout {w.layout}, precision {problem.precision}",
+            f"problem   {self.problem.summary()}",
             f"device    {self.device}",
             f"kernel    {self.kernel}: {self.reason}",
-            f"config    {config}, splits={self.splits}",
+            f"config    {config}splits={self.splits}",
         ]
         lines += [f"dispatch  {step.shader.name}, grid {step.grid}" for step in self.dispatches[:6]]
         if len(self.dispatches) > 6:

@@ -9,9 +9,8 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from anygemm.core.errors import IndexingError
-from anygemm.core.ops.matmul import Matmul
 
-DTYPES: dict[str, np.dtype[Any]] = {"f32": np.dtype(np.float32), "f16": np.dtype(np.float16)}
+GRAIN = 16  # elements; no load or store is wider
 
 
 class View(NamedTuple):
@@ -97,9 +96,20 @@ class View(NamedTuple):
         return View(tuple(size for size, _ in kept), tuple(stride for _, stride in kept), offset)
 
 
-def view_of(problem: Matmul, name: str) -> View:
-    """One of a problem's `strided_operands`."""
-    return View(*problem.axes(name), problem.placement(name).offset)
+def shrunk(size: int, least: int, grain: int = GRAIN) -> int:
+    """No more than `size`, and with its remainder."""
+    return min(size, least + (size - least) % grain)
+
+
+def closed(view: View) -> View:
+    """Without its large gaps. The order of its axes, and what decides alignment, are kept."""
+    strides, reach = list(view.strides), 2
+    for axis in sorted(range(len(strides)), key=lambda axis: abs(view.strides[axis])):
+        step = shrunk(abs(strides[axis]), reach)
+        strides[axis] = step if strides[axis] > 0 else -step
+        reach = max(reach, step * max(view.shape[axis], 2))
+    below = -View(view.shape, tuple(strides)).reach().start
+    return View(view.shape, tuple(strides), below + (view.offset - below) % GRAIN)
 
 
 def _pick(item: Any, size: int) -> range | int:

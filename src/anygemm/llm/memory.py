@@ -6,7 +6,7 @@ from anygemm.core.caps import Caps
 from anygemm.core.errors import OutOfMemoryError, SizeError
 from anygemm.llm.architecture import Architecture
 from anygemm.planner.cutting import binding_room
-from anygemm.planner.matmul.quantized_rules import submission_work
+from anygemm.planner.devices import submission_work
 
 _CHUNKS = {"discrete": 1024, "integrated": 256}  # tokens of a prompt in one pass; elsewhere 64
 _MOST_LOGIT_ROWS = 32

@@ -1,19 +1,16 @@
 """The model itself: what one pass over some tokens dispatches, on which buffers."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from typing import NamedTuple
 
-from anygemm.core.ops.matmul import Embedding, Matmul, Strided
+from anygemm.core.ops.embedding import Embedding
+from anygemm.core.ops.matmul import QuantizedMatmul, Strided
 from anygemm.core.plan import Dispatch, Plan
-from anygemm.kernels.attention.flash_prefill import FlashPrefill
 from anygemm.kernels.attention.rope import Rope
 from anygemm.llm.architecture import Architecture
-from anygemm.llm.attention_self_test import attention_fault
 from anygemm.llm.weights import Layer, Weights
 from anygemm.planner import transformer
-from anygemm.planner.embedding import plan_lookup
-from anygemm.runtime import verification
+from anygemm.planner.embedding import plan_embedding
 from anygemm.runtime.engine import Engine
 from anygemm.runtime.pool import Allocation
 from anygemm.runtime.weight import Weight
@@ -41,7 +38,7 @@ class Pass:
         context: int,
     ) -> None:
         self.tasks: list[Task] = []
-        self._plans: dict[Matmul, Plan] = {}
+        self._plans: dict[QuantizedMatmul, Plan[QuantizedMatmul]] = {}
         self._engine, self._caps, self._model, self._weights = engine, engine.caps, model, weights
         self._buffers, self._context = {**buffers, "constants": weights.constants}, context
 
@@ -69,11 +66,7 @@ class Pass:
         engine = self._engine
         shaders = dict.fromkeys(it.shader for task in self.tasks for it in task.dispatches)
         engine.compile_ahead(shaders)
-        return all(verification.is_sound(engine, plan) for plan in self._plans.values()) and all(
-            verification.passes(engine, it.name, it, partial(attention_fault, engine, it))
-            for it in shaders
-            if isinstance(it, FlashPrefill)
-        )
+        return all(engine.sound_plan(op) is plan for op, plan in self._plans.items())
 
     @property
     def _sizes(self) -> transformer.Sizes:
@@ -87,7 +80,7 @@ class Pass:
     def _embed(self, m: int) -> None:
         table = self._weights.embedding
         rows = Strided("f32", 0, self._model.width, 1)
-        dispatches = plan_lookup(
+        dispatches = plan_embedding(
             Embedding(m, table._stored, Strided("f32", 0, 1, 1), rows), self._caps
         )
         self.tasks.append(Task("embedding", list(dispatches), self._operands(table, "residual")))
@@ -145,15 +138,24 @@ class Pass:
             self._add_product(label, w, out, plan, dispatches)
             column += w.shape[0]
 
-    def _plan(self, m: int, w: Weight, y: Strided, bias: Strided | None = None) -> Plan:
-        return self._engine.plan(Matmul(m, w._stored, Strided("f32", 0, w.shape[1], 1), y, bias))
+    def _plan(
+        self, m: int, w: Weight, y: Strided, bias: Strided | None = None
+    ) -> Plan[QuantizedMatmul]:
+        return self._engine.plan(
+            QuantizedMatmul(m, w._stored, Strided("f32", 0, w.shape[1], 1), y, bias)
+        )
 
     def _add_product(
-        self, label: str, w: Weight, out: str, plan: Plan, dispatches: Sequence[Dispatch]
+        self,
+        label: str,
+        w: Weight,
+        out: str,
+        plan: Plan[QuantizedMatmul],
+        dispatches: Sequence[Dispatch],
     ) -> None:
         self._plans[plan.problem], operands = plan, self._operands(w, out)
         self.tasks.append(Task(label, dispatches, operands, plan.problem.work, plan.scratch_bytes))
 
     def _operands(self, w: Weight, out: str) -> dict[str, Allocation]:
-        slabs = {f"w{i}": slab for i, slab in enumerate(w._slabs[()])}
+        slabs = w._slabs[()]
         return {**self._buffers, **slabs, "y": self._buffers[out], "bias": self._weights.constants}

@@ -6,10 +6,10 @@ from math import prod
 import numpy as np
 
 from anygemm.core.caps import Caps
+from anygemm.core.op import F16, F32, I32, I64, Array, DType, Shape
+from anygemm.core.terms import Call, Number, Read, Term, parts, sources
 from anygemm.core.views import View
-from anygemm.kernels.elementwise.terms import Call, Number, Read, Term, parts, sources
 from anygemm.onnx import fusion
-from anygemm.onnx.graph import F16, F32, I32, I64, Array, DType, Shape
 from anygemm.onnx.steps import ElementwiseStep, Step
 from anygemm.onnx.values import Lazy, Placed, Storage, Value, reshaped, with_views
 from anygemm.ops.compact import compacted

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from anygemm.core.errors import ArgumentError
-from anygemm.onnx.graph import I32, I64, Array, NodeArg
+from anygemm.core.op import I32, I64, Array
+from anygemm.onnx.graph import NodeArg
 from anygemm.ops.arrays import real_array
 from anygemm.runtime.engine import Engine
 from anygemm.runtime.tensor import Tensor

@@ -13,7 +13,7 @@ from anygemm.core.errors import (
     UnreadableFileError,
     UnwritableFileError,
 )
-from anygemm.onnx.graph import Array
+from anygemm.core.op import Array
 
 
 def read_feeds(sources: Iterable[str], inputs: Sequence[str]) -> dict[str, Array]:

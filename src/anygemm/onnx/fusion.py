@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from anygemm.core.caps import Caps
+from anygemm.core.op import F16, F32, I32, DType, Shape
+from anygemm.core.terms import Call, Number, Read, Term, parts, sources
 from anygemm.core.views import View
-from anygemm.kernels.elementwise.terms import Call, Number, Read, Term, parts, sources
 from anygemm.kernels.matmul.parts.output import ACTIVATIONS
-from anygemm.onnx.graph import F16, F32, I32, TYPES, DType, Node, Shape
+from anygemm.onnx.graph import TYPES, Node
 from anygemm.onnx.steps import MatmulStep, ProductStep, RowsStep, Step
 from anygemm.onnx.values import Lazy, Placed, with_views
 from anygemm.ops import fused

@@ -5,13 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
-DType = np.dtype[Any]
-Shape = tuple[int, ...]
+from anygemm.core.op import BOOL, F16, F32, I32, I64, Array, DType
 
-F32, F16, I32, I64, BOOL = (np.dtype(name) for name in ("f4", "f2", "i4", "i8", "?"))
 TYPES: dict[int, DType] = {1: F32, 10: F16, 6: I32, 7: I64, 9: BOOL}
 """The types that anygemm runs, by ONNX's numbers for them."""
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from anygemm.onnx.graph import Array, owner
+from anygemm.core.op import Array
+from anygemm.onnx.graph import owner
 
 MOST_NODES = 100_000  # the largest exports have some tens of thousands
 MOST_AXES = 16

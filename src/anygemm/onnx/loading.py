@@ -13,7 +13,8 @@ from anygemm.core.errors import (
     FormatError,
     MissingExtraError,
 )
-from anygemm.onnx.graph import TYPES, Array, Graph, Node, NodeArg
+from anygemm.core.op import Array
+from anygemm.onnx.graph import TYPES, Graph, Node, NodeArg
 from anygemm.onnx.limits import MOST_AXES, MOST_NODES
 from anygemm.onnx.storage import ExternalData, read_file
 from anygemm.onnx.support import NEWEST_OPSET, OLDEST_OPSET, Lacks, check_node, steering_inputs

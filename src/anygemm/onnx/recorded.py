@@ -5,9 +5,10 @@ from collections.abc import Hashable, Iterable, Mapping
 import numpy as np
 
 from anygemm.core.errors import ArgumentError
-from anygemm.kernels.elementwise.terms import Read
+from anygemm.core.op import Array
+from anygemm.core.terms import Read
 from anygemm.onnx.builder import narrowed
-from anygemm.onnx.graph import Array, owner
+from anygemm.onnx.graph import owner
 from anygemm.onnx.memory import share_buffers
 from anygemm.onnx.steps import ElementwiseStep, Step
 from anygemm.onnx.tracing import Trace

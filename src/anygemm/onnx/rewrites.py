@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from anygemm.onnx.graph import Array, Graph, Node, needed
+from anygemm.core.op import Array
+from anygemm.onnx.graph import Graph, Node, needed
 from anygemm.onnx.operators.sources import constant_value
 
 Pattern = str | float | tuple[Any, ...]

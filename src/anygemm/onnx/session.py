@@ -11,8 +11,9 @@ from typing import Any, Self
 import numpy as np
 
 from anygemm.core.errors import ArgumentError, OutOfMemoryError, warn_caller
+from anygemm.core.op import Array, Shape
 from anygemm.onnx.feeds import checked
-from anygemm.onnx.graph import Array, Graph, NodeArg, Shape
+from anygemm.onnx.graph import Graph, NodeArg
 from anygemm.onnx.loading import load
 from anygemm.onnx.recorded import Recorded, Weights
 from anygemm.onnx.rewrites import rewritten

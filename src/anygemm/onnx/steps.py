@@ -1,23 +1,17 @@
 """What a graph comes to once it is fused: a list of steps, each usually one dispatch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from anygemm.core.caps import Caps
-from anygemm.core.plan import Dispatch
-from anygemm.kernels.elementwise.access import ElementType
-from anygemm.kernels.elementwise.pool import Slide
-from anygemm.kernels.elementwise.terms import Read, Term, sources, with_sources
-from anygemm.kernels.rowwise.rows import RESULT, RowKind
-from anygemm.onnx.graph import BOOL, F16, F32, I32, DType
+from anygemm.core.op import Op, TensorSpec
+from anygemm.core.ops.elementwise import RESULT, Elementwise, Gather, Pool, RowKind, Rowwise, Slide
+from anygemm.core.terms import Read, Term, sources, with_sources
+from anygemm.core.views import View
 from anygemm.onnx.values import Placed
 from anygemm.ops import fused
-from anygemm.planner import elementwise as planner
 from anygemm.runtime.tensor import Tensor
-
-_ELEMENT_TYPES: dict[DType, ElementType] = {F32: "f32", F16: "f16", I32: "i32", BOOL: "bool"}
 
 Locate = Callable[[Placed], Tensor]
 
@@ -41,17 +35,13 @@ class KernelStep(Step):
     """One of `kernels/graph`."""
 
     @abstractmethod
-    def plan(self, operands: Sequence[planner.Operand], caps: Caps) -> Iterable[Dispatch]:
-        """`operands` are `out`, and then what it reads."""
+    def op(self, y: TensorSpec, xs: tuple[TensorSpec, ...]) -> Op: ...
 
     def queue(self, locate: Locate) -> None:
         y, *inputs = tensors = [locate(it) for it in (self.out, *self.reads())]
-        operands = [
-            planner.Operand(_ELEMENT_TYPES[it.dtype], it._view.strides, it._view.offset)
-            for it in tensors
-        ]
+        out, *xs = (TensorSpec(it._view, it.dtype) for it in tensors)
         memory = {"y": y._memory, **{f"x{i}": it._memory for i, it in enumerate(inputs)}}
-        y._engine.dispatch(self.plan(operands, y._engine.caps), memory)
+        y._engine.run(self.op(out, tuple(xs)), memory)
 
     def _numbered(self, term: Term) -> Term:
         reads = self.reads()
@@ -66,9 +56,8 @@ class ElementwiseStep(KernelStep):
     def reads(self) -> list[Placed]:
         return sources(self.term)
 
-    def plan(self, operands: Sequence[planner.Operand], caps: Caps) -> Iterable[Dispatch]:
-        term = self._numbered(self.term)
-        return planner.plan_elementwise(term, self.out.view.shape, operands, caps)
+    def op(self, y: TensorSpec, xs: tuple[TensorSpec, ...]) -> Op:
+        return Elementwise(y, xs, self._numbered(self.term))
 
 
 @dataclass(eq=False)
@@ -85,14 +74,11 @@ class RowsStep(KernelStep):
     def reads(self) -> list[Placed]:
         return [it for it in sources(self.before, self.after) if it != RESULT]
 
-    def plan(self, operands: Sequence[planner.Operand], caps: Caps) -> Iterable[Dispatch]:
-        def axis_last(sizes: tuple[int, ...]) -> tuple[int, ...]:
-            return *sizes[: self.axis], *sizes[self.axis + 1 :], sizes[self.axis]
-
+    def op(self, y: TensorSpec, xs: tuple[TensorSpec, ...]) -> Op:
+        axes = [*(it for it in range(len(y.view.shape)) if it != self.axis), self.axis]
+        y, *moved = (it._replace(view=it.view.permuted(*axes)) for it in (y, *xs))
         terms = self._numbered(self.before), self._numbered(self.after)
-        moved = [it._replace(strides=axis_last(it.strides)) for it in operands]
-        shape = axis_last(self.out.view.shape)
-        return planner.plan_rows(self.how, terms, self.epsilon, shape, moved, caps)
+        return Rowwise(y, tuple(moved), self.how, *terms, self.epsilon)
 
 
 @dataclass(eq=False)
@@ -108,8 +94,10 @@ class GatherStep(KernelStep):
     def reads(self) -> list[Placed]:
         return [self.table, self.indices]
 
-    def plan(self, operands: Sequence[planner.Operand], caps: Caps) -> Iterable[Dispatch]:
-        return planner.plan_gather(self.entries, self.pitch, self.out.view.shape, operands, caps)
+    def op(self, y: TensorSpec, xs: tuple[TensorSpec, ...]) -> Op:
+        (shape, strides, offset), dtype = xs[0]
+        table = View((*shape, self.entries), (*strides, self.pitch), offset)
+        return Gather(y, (TensorSpec(table, dtype), xs[1]))
 
 
 @dataclass(eq=False)
@@ -123,9 +111,8 @@ class PoolStep(KernelStep):
     def reads(self) -> list[Placed]:
         return [self.x]
 
-    def plan(self, operands: Sequence[planner.Operand], caps: Caps) -> Iterable[Dispatch]:
-        window = self.averages, self.counts_padding, self.slides, self.x.view.shape[2:]
-        return planner.plan_pool(*window, self.out.view.shape, operands, caps)
+    def op(self, y: TensorSpec, xs: tuple[TensorSpec, ...]) -> Op:
+        return Pool(y, xs, self.slides, self.averages, self.counts_padding)
 
 
 @dataclass(eq=False)

@@ -8,11 +8,12 @@ import numpy as np
 
 from anygemm.core.caps import Caps
 from anygemm.core.errors import ArgumentError
+from anygemm.core.op import Array, Shape
+from anygemm.core.terms import Call, Number, Read, Term
 from anygemm.core.views import View
-from anygemm.kernels.elementwise.terms import Call, Number, Read, Term
 from anygemm.onnx.builder import Builder
 from anygemm.onnx.fusion import exact_dividends, scale_of
-from anygemm.onnx.graph import Array, Graph, Node, Shape, needed
+from anygemm.onnx.graph import Graph, Node, needed
 from anygemm.onnx.limits import HostBudget, check_shape
 from anygemm.onnx.operators import FUSED, OPERATORS
 from anygemm.onnx.steps import ProductStep, Step

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from anygemm.core.op import Array, DType, Shape
+from anygemm.core.terms import Read, Term, with_sources
 from anygemm.core.views import View
-from anygemm.kernels.elementwise.terms import Read, Term, with_sources
-from anygemm.onnx.graph import Array, DType, Shape
 
 if TYPE_CHECKING:
     from anygemm.onnx.steps import Step

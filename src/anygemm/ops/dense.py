@@ -7,7 +7,8 @@ import numpy as np
 
 from anygemm.core.caps import Caps
 from anygemm.core.errors import ArgumentError
-from anygemm.core.ops.matmul import BatchAxis, Matmul, Precision
+from anygemm.core.op import Precision
+from anygemm.core.ops.matmul import BatchAxis, DenseMatmul
 from anygemm.core.plan import Plan
 from anygemm.core.views import View
 from anygemm.kernels import DENSE_KERNELS, KERNELS
@@ -42,7 +43,7 @@ class DenseCall(NamedTuple):
 
     y: Described
     swapped: bool
-    problems: list[Matmul]
+    problems: list[DenseMatmul]
 
 
 class Epilogue(NamedTuple):
@@ -134,16 +135,20 @@ class DenseArguments:
             refuse_arrays_while_recording(engine, self._to_host, *self._data)
         y = self._out if isinstance(self._out, Tensor) else allocated(device, engine, *call.y)
         if call.problems:
-            a, b, *addend = [
+            a, b, *added = [
                 (data if isinstance(data, Tensor) else upload(data, device, engine))._memory
                 for data in self._data
             ]
-            memory = [b, y._memory, *addend, a] if call.swapped else [a, y._memory, *addend, b]
+            memory = {"x": b, "w": a} if call.swapped else {"x": a, "w": b}
+            memory["y"] = y._memory
+            if added:
+                names = [it for it in ("bias", "residual") if getattr(call.problems[0], it)]
+                memory.update(zip(names, added, strict=True))
             for problem in call.problems:
-                engine.multiply(problem, memory)
+                engine.run(problem, memory)
         return downloaded(y, self._out) if self._to_host else y
 
-    def plan(self, call: DenseCall) -> Plan:
+    def plan(self, call: DenseCall) -> Plan[DenseMatmul]:
         if not call.problems:
             shape = call.y[0].shape
             raise ArgumentError(f"The result has shape {shape}, so there is nothing to plan.")

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from anygemm.core.errors import ArgumentError, IndexingError
-from anygemm.core.ops.matmul import Embedding, Stored
+from anygemm.core.op import Stored
+from anygemm.core.ops.embedding import Embedding
 from anygemm.core.views import View
 from anygemm.ops.arrays import host_array, upload
 from anygemm.ops.batching import pieces
@@ -43,7 +44,7 @@ def embedding(ids: ArrayLike | Tensor, w: Weight, *, out: Array | Tensor | None 
     dtype = _FLOAT32 if out is None else out.dtype
     y = out if isinstance(out, Tensor) else allocated(w._device, engine, view, dtype)
     for lookup in lookups:
-        engine.look_up(lookup, [source._memory, y._memory, *w._slabs[()]])
+        engine.run(lookup, {"ids": source._memory, "y": y._memory, **w._slabs[()]})
     return downloaded(y, out) if to_host else y
 
 

@@ -3,6 +3,7 @@
 from numpy.typing import ArrayLike
 
 from anygemm.core.errors import ArgumentError
+from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Plan
 from anygemm.ops import linear, matmul
 from anygemm.ops.operands import Array
@@ -21,7 +22,7 @@ def explain(
     device: Device | str | None = None,
     precision: str | None = None,
     kernel: str | None = None,
-) -> Plan:
+) -> Plan[Matmul]:
     """The plan that `linear` would run if `w` is a Weight, or else `matmul`. Nothing runs."""
     if isinstance(w, Weight):
         return linear.explain(

@@ -8,7 +8,14 @@ from collections.abc import Iterable, Iterator
 from itertools import permutations, product
 from typing import NamedTuple
 
-from anygemm.core.ops.matmul import MOST_BATCH_AXES, BatchAxis, Dense, FloatType, Matmul, Strided
+from anygemm.core.ops.matmul import (
+    MOST_BATCH_AXES,
+    BatchAxis,
+    Dense,
+    DenseMatmul,
+    FloatType,
+    Strided,
+)
 
 _NARROW = 16  # a side shorter than this leaves most of any kernel's tile idle
 
@@ -23,7 +30,7 @@ class Origin(NamedTuple):
 
 class Folded(NamedTuple):
     swapped: bool  # the problems compute y.T, so x and w change places
-    problems: list[Matmul]
+    problems: list[DenseMatmul]
 
 
 def fold(
@@ -55,7 +62,7 @@ def fold(
     rest.sort(key=lambda axis: axis.size, reverse=True)
     batch = tuple(sorted(rest[:MOST_BATCH_AXES], key=lambda axis: abs(axis.y), reverse=True))
     problems = [
-        Matmul(
+        DenseMatmul(
             m.size,
             Dense(n.size, k, Strided(w.dtype, w.offset + at.w, n.w, w.k_stride)),
             Strided(x.dtype, x.offset + at.x, m.x, x.k_stride),

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, cast, get_args
 from numpy.typing import ArrayLike
 
 from anygemm.core.errors import ArgumentError
-from anygemm.core.ops.matmul import Matmul, Precision, Stored, Strided
+from anygemm.core.op import Precision, Stored
+from anygemm.core.ops.matmul import QuantizedMatmul, Strided
 from anygemm.core.plan import Plan
 from anygemm.core.views import View
 from anygemm.kernels import DENSE_KERNELS, KERNELS
@@ -34,7 +35,7 @@ from anygemm.runtime.weight import Weight
 
 class LinearCall(NamedTuple):
     y: View
-    problems: list[tuple[tuple[int, ...], Matmul]]  # each with its matrix of the stack
+    problems: list[tuple[tuple[int, ...], QuantizedMatmul]]  # each with its matrix of the stack
 
 
 def linear(
@@ -59,13 +60,12 @@ def linear(
 
     source = x if isinstance(x, Tensor) else upload(x, w._device, engine)
     y = out if isinstance(out, Tensor) else allocated(w._device, engine, call.y, source._dtype)
-    operands = [source._memory, y._memory]
+    operands = {"x": source._memory, "y": y._memory}
     if bias is not None:
-        operands.append(
-            (bias if isinstance(bias, Tensor) else upload(bias, w._device, engine))._memory
-        )
+        held = bias if isinstance(bias, Tensor) else upload(bias, w._device, engine)
+        operands["bias"] = held._memory
     for matrix, problem in call.problems:
-        engine.multiply(problem, operands + w._slabs[matrix])
+        engine.run(problem, operands | w._slabs[matrix])
     return downloaded(y, out) if to_host else y
 
 
@@ -79,7 +79,7 @@ def explain(
     device: Device | str | None = None,
     precision: str | None = None,
     kernel: str | None = None,
-) -> Plan:
+) -> Plan[QuantizedMatmul]:
     """The plan that `linear` would run for these arguments; print it. Nothing runs."""
     *_, call = _checked(x, w, bias, activation, out, device, precision, kernel)
     if not call.problems:
@@ -153,7 +153,10 @@ def describe(
     return LinearCall(
         y,
         [
-            (piece.matrix, Matmul(piece.m, w, piece.x, piece.y, added, activation, level, kernel))
+            (
+                piece.matrix,
+                QuantizedMatmul(piece.m, w, piece.x, piece.y, added, activation, level, kernel),
+            )
             for piece in pieces(x[0], dtype, y, dtype, stack)
         ],
     )

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from anygemm.core.errors import ArgumentError
+from anygemm.core.ops.matmul import DenseMatmul
 from anygemm.core.plan import Plan
 from anygemm.ops.arrays import float_array, real_array, upload
 from anygemm.ops.batching import broadcast_shape
@@ -83,7 +84,7 @@ def explain(
     device: Device | str | None,
     precision: str | None,
     kernel: str | None,
-) -> Plan:
+) -> Plan[DenseMatmul]:
     """The plan that `matmul` would run for these arguments."""
     operands = DenseArguments((("a", a), ("b", b)), out, device, precision, kernel)
     return operands.plan(describe_product(*operands.factors, operands.out, precision, kernel))

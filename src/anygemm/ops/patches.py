@@ -9,7 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from anygemm.core.errors import ArgumentError, SizeError
-from anygemm.core.ops.matmul import BatchAxis, Dense, Matmul, Patches, Strided, Taps
+from anygemm.core.ops.matmul import (
+    BatchAxis,
+    Convolution,
+    Dense,
+    DenseMatmul,
+    Patches,
+    Strided,
+    Taps,
+)
 from anygemm.core.views import View
 from anygemm.kernels import CONVOLUTION_KERNELS, DENSE_KERNELS, KERNELS
 from anygemm.ops.dense import NO_EPILOGUE, DenseCall, Epilogue, describe, precision_for, result
@@ -147,7 +155,7 @@ def _problems(
     sliding: Sliding,
     epilogue: Epilogue,
     bands: list[range],
-) -> Iterator[Matmul]:
+) -> Iterator[DenseMatmul]:
     """One for each band of the result's rows."""
     (images, filters, _, out_width), groups = y[0].shape, sliding.groups
     m, channels = filters // groups, w[0].shape[1]
@@ -161,9 +169,10 @@ def _problems(
     along_k = merged_stride(w[0], 1) if channels else 1
     assert along_k is not None
     for rows in bands:
-        yield Matmul(
+        image = _patches(x, w[0].shape, sliding, rows, out_width)
+        yield (Convolution if image.patches else DenseMatmul)(
             m,
-            _patches(x, w[0].shape, sliding, rows, out_width),
+            image,
             Strided(FLOAT_TYPES[w[1]], w[0].offset, w[0].strides[0], along_k),
             _band(y, rows),
             _band(bias, rows) if bias else None,

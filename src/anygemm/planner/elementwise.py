@@ -6,12 +6,21 @@ they pass a limit. The result is "y", and the others are "x0" and on.
 
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
 from anygemm.core.caps import MAX_PARAMS, Caps
 from anygemm.core.errors import SizeError
+from anygemm.core.op import BOOL, F16, F32, I32, DType, Shape
+from anygemm.core.ops.elementwise import (
+    ELEMENT_WORK,
+    REDUCTIONS,
+    Elementwise,
+    Gather,
+    Pool,
+    Rowwise,
+    StridedOp,
+)
 from anygemm.core.plan import Dispatch, Extent, Shader
 from anygemm.kernels.elementwise.access import (
     ELEMENT_BYTES,
@@ -20,20 +29,17 @@ from anygemm.kernels.elementwise.access import (
     ElementType,
     Halves,
 )
-from anygemm.kernels.elementwise.elementwise import Elementwise
-from anygemm.kernels.elementwise.gather import Gather
-from anygemm.kernels.elementwise.pool import Pool, Slide
-from anygemm.kernels.elementwise.terms import Term
-from anygemm.kernels.rowwise.rows import REDUCTIONS, RowKind, Rows
+from anygemm.kernels.elementwise.elementwise import ElementwiseKernel
+from anygemm.kernels.elementwise.gather import GatherKernel
+from anygemm.kernels.elementwise.pool import PoolKernel
+from anygemm.kernels.rowwise.rows import RowsKernel
 from anygemm.planner.cutting import binding_room
-from anygemm.planner.matmul.quantized_rules import submission_work
+from anygemm.planner.devices import submission_work
 
 _SPARE_PARAMS = 3  # for a kernel's own use, beside sizes, offsets and strides
 _MOST_OPERANDS = 6  # leaves parameters for three axes
 _USUAL_TURNS, _MOST_TURNS = 4, 16  # loads of a row that an invocation holds in registers
-_ELEMENT_WORK = 16  # multiply-adds that take as long as reading an element
-
-Shape = tuple[int, ...]
+_ELEMENT_TYPES: dict[DType, ElementType] = {F32: "f32", F16: "f16", I32: "i32", BOOL: "bool"}
 
 
 class Operand(NamedTuple):
@@ -51,25 +57,22 @@ def most_inputs(caps: Caps) -> int:
     return min(caps.max_bindings, _MOST_OPERANDS) - 1
 
 
-def plan_elementwise(
-    term: Term, shape: Shape, operands: Sequence[Operand], caps: Caps
-) -> Iterator[Dispatch]:
+def _operands(op: StridedOp) -> list[Operand]:
+    specs = op.y, *op.xs
+    return [Operand(_ELEMENT_TYPES[dtype], view.strides, view.offset) for view, dtype in specs]
+
+
+def plan_elementwise(op: Elementwise, caps: Caps) -> Iterator[Dispatch]:
+    shape, operands = op.y.view.shape, _operands(op)
     for sizes, piece in _pieces(*_merged(*_in_order_of_y(shape, operands)), 0, caps):
         width = 4 if _is_wide(sizes, piece[0]) else 1
         output, *inputs = (_access(sizes, operand, width) for operand in piece)
-        shader = Elementwise(term, tuple(inputs), output, len(sizes), width, _halves(caps))
+        shader = ElementwiseKernel(op.term, tuple(inputs), output, len(sizes), width, _halves(caps))
         yield _dispatch(shader, sizes, piece, (*sizes[:-1], sizes[-1] // width), {}, caps)
 
 
-def plan_rows(
-    kind: RowKind,
-    terms: tuple[Term, Term],
-    epsilon: float,
-    shape: Shape,
-    operands: Sequence[Operand],
-    caps: Caps,
-) -> Iterator[Dispatch]:
-    """Along the last axis, on which a reduction's y has a stride of zero."""
+def plan_rows(op: Rowwise, caps: Caps) -> Iterator[Dispatch]:
+    kind, terms, shape, operands = op.kind, (op.before, op.after), op.y.view.shape, _operands(op)
     for sizes, piece in _pieces(*_merged(shape, operands, kept=1), 1, caps):
         length = sizes[-1]
         leading = piece[1:] if kind in REDUCTIONS else piece[:1]
@@ -80,50 +83,46 @@ def plan_rows(
         turns = -(-length // (width * team))
         output, *inputs = (_access(sizes, operand, width) for operand in piece)
         held = turns if turns <= _MOST_TURNS and kind not in REDUCTIONS else None
-        shader = Rows(
+        shader = RowsKernel(
             kind, *terms, tuple(inputs), output, len(sizes), width, team, held, _halves(caps)
         )
-        params = {"length": length, "epsilon": int.from_bytes(struct.pack(">f", epsilon))}
+        params = {"length": length, "epsilon": int.from_bytes(struct.pack(">f", op.epsilon))}
         yield _dispatch(shader, sizes, piece, sizes[:-1], params, caps, INVOCATIONS // team)
 
 
-def plan_gather(
-    entries: int, pitch: int, shape: Shape, operands: Sequence[Operand], caps: Caps
-) -> Iterator[Dispatch]:
-    y, table, indices = operands
-    table = table._replace(beyond=_span((entries,), (pitch,)))
+def plan_gather(op: Gather, caps: Caps) -> Iterator[Dispatch]:
+    shape, (y, table, indices) = op.y.view.shape, _operands(op)
+    entries, pitch = op.xs[0].view.shape[-1], table.strides[-1]
+    table = table._replace(strides=table.strides[:-1], beyond=_span((entries,), (pitch,)))
     for sizes, piece in _pieces(*_merged(shape, (y, table, indices)), 0, caps):
         wide = _is_wide(sizes, piece[0]) and not piece[2].strides[-1] and not pitch % 4
         width = 4 if wide else 1
         output, *inputs = (_access(sizes, operand, width) for operand in piece)
-        shader = Gather(inputs[0], inputs[1], output, len(sizes), width, _halves(caps))
+        shader = GatherKernel(inputs[0], inputs[1], output, len(sizes), width, _halves(caps))
         counts, params = (*sizes[:-1], sizes[-1] // width), {"entries": entries, "pitch": pitch}
         yield _dispatch(shader, sizes, piece, counts, params, caps)
 
 
-def plan_pool(
-    averages: bool,
-    counts_padding: bool,
-    slides: tuple[Slide, ...],
-    image: Shape,
-    shape: Shape,
-    operands: Sequence[Operand],
-    caps: Caps,
-) -> Iterator[Dispatch]:
-    """`image` is the height and width of x, and `shape` is y's, of four axes."""
-    y, x = operands
+def plan_pool(op: Pool, caps: Caps) -> Iterator[Dispatch]:
+    slides, image, shape, (y, x) = (
+        op.slides,
+        op.xs[0].view.shape[2:],
+        op.y.view.shape,
+        _operands(op),
+    )
     planes = x._replace(strides=(*x.strides[:2], 0, 0), beyond=_span(image, x.strides[2:]))
-    shader = Pool(averages, counts_padding, slides, Access(x.dtype), Access(y.dtype), _halves(caps))
+    shader = PoolKernel(
+        op.averages, op.counts_padding, slides, Access(x.dtype), Access(y.dtype), _halves(caps)
+    )
     params = {"x_size0": image[0], "x_size1": image[1]}
     params |= {"x0_stride2": x.strides[2], "x0_step": x.strides[3]}
-    each = prod(slide.taps for slide in slides) * _ELEMENT_WORK
+    each = prod(slide.taps for slide in slides) * ELEMENT_WORK
     most = max(submission_work(caps) // (each * INVOCATIONS), 1) * INVOCATIONS
     for sizes, piece in _pieces(shape, (y, planes), 2, caps):
         params |= {f"size{axis}": size for axis, size in enumerate(sizes)}
         for first in range(0, prod(sizes), most):
             count = min(most, prod(sizes) - first)
-            part = _dispatch(shader, sizes, piece, (count,), {**params, "first": first}, caps)
-            yield replace(part, work=count * each)
+            yield _dispatch(shader, sizes, piece, (count,), {**params, "first": first}, caps)
 
 
 def _halves(caps: Caps) -> Halves:
@@ -231,5 +230,4 @@ def _dispatch(
         params[f"{name}_offset"] = operand.offset - start // ELEMENT_BYTES[operand.dtype]
         params |= {f"{name}_stride{axis}": it for axis, it in enumerate(operand.strides[:-1])}
         params[f"{name}_step"] = operand.strides[-1]
-    grid, work = (width, height, 1), prod(shape) * _ELEMENT_WORK
-    return Dispatch(shader, buffers, {**params, **own}, grid, work)
+    return Dispatch(shader, buffers, {**params, **own}, (width, height, 1))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 from anygemm.core.caps import Caps
-from anygemm.core.ops.matmul import Embedding
+from anygemm.core.ops.embedding import Embedding
 from anygemm.core.plan import Dispatch, Extent
 from anygemm.formats import FORMATS
 from anygemm.kernels.matmul.parts.output import Output
@@ -14,7 +14,7 @@ from anygemm.layouts import find_packing
 from anygemm.planner.cutting import most_rows, window
 
 
-def plan_lookup(lookup: Embedding, caps: Caps) -> Iterator[Dispatch]:
+def plan_embedding(lookup: Embedding, caps: Caps) -> Iterator[Dispatch]:
     """Ids go in chunks, and each chunk to every slab, since the host may not know the ids."""
     w = lookup.w
     packing = find_packing(FORMATS[w.format], w.layout)

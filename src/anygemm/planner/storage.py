@@ -2,14 +2,15 @@
 
 from anygemm.core.caps import Caps
 from anygemm.core.errors import SizeError
-from anygemm.core.ops.matmul import Stored
+from anygemm.core.op import Stored
 from anygemm.core.plan import Dispatch, Extent
 from anygemm.formats.base import Format
 from anygemm.kernels.matmul.parts.weights import k_tile_count, slab_params
 from anygemm.kernels.setup.repack import Repack, repack_params
 from anygemm.kernels.setup.row_exponents import RowExponents
 from anygemm.layouts import LAYOUTS, Packing, find_packing
-from anygemm.planner.matmul.quantized_rules import LEAST_BLOCK_N, preferred_layout
+from anygemm.planner.devices import preferred_layout
+from anygemm.planner.matmul.quantized_rules import LEAST_BLOCK_N
 from anygemm.planner.table import Shape, Table
 
 _MOST_SLAB_BYTES = 256 << 20  # bounds the second copy that exists while a slab is repacked

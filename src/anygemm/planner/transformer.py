@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from anygemm.core.caps import Caps
+from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Dispatch, Extent, Plan
 from anygemm.kernels.attention.cache import Heads
 from anygemm.kernels.attention.flash_decode import TURN, FlashDecode, JoinAttention
@@ -18,8 +19,7 @@ from anygemm.kernels.attention.rope import Rope
 from anygemm.kernels.elementwise.gate import Gate
 from anygemm.kernels.matmul.quantized.prepare import Prepare
 from anygemm.kernels.rowwise.add_norm import AddNorm
-from anygemm.planner.matmul.costs import processors
-from anygemm.planner.matmul.quantized_rules import builds_fragments
+from anygemm.planner.devices import builds_fragments, processors
 
 Sizes = Mapping[str, int]
 """The bytes of each named buffer."""
@@ -36,7 +36,7 @@ def _bits(number: float) -> int:
     return int(np.float32(number).view(np.uint32))
 
 
-def _only_pre_pass(product: Plan) -> Prepare | None:
+def _only_pre_pass(product: Plan[Matmul]) -> Prepare | None:
     """A product's first dispatch, if that prepares all of its x."""
     first, *others = (dispatch.shader for dispatch in product.dispatches)
     alone = not any(isinstance(other, Prepare) for other in others)
@@ -54,7 +54,7 @@ def plan_norm(
     return Dispatch(shader, buffers, params, (len(tokens), 1, 1))
 
 
-def after_norm(norm: Dispatch, product: Plan) -> list[Dispatch]:
+def after_norm(norm: Dispatch, product: Plan[Matmul]) -> list[Dispatch]:
     """Both; the norm takes the place of the product's pre-pass, if it has one."""
     first, *others = product.dispatches
     assert isinstance(norm.shader, AddNorm)
@@ -67,7 +67,7 @@ def after_norm(norm: Dispatch, product: Plan) -> list[Dispatch]:
     return [Dispatch(shader, buffers, params, norm.grid), *others]
 
 
-def after_gate(product: Plan, sizes: Sizes) -> list[Dispatch]:
+def after_gate(product: Plan[Matmul], sizes: Sizes) -> list[Dispatch]:
     """The gate, from "gate_up", and the product of its result; in the pre-pass, if there is one."""
     (first, *others), m, k = product.dispatches, product.problem.m, product.problem.w.k
     if prepare := _only_pre_pass(product):

@@ -5,7 +5,7 @@ from typing import NoReturn
 
 from anygemm.backends.base import Adapter
 from anygemm.core.errors import UnpicklableError
-from anygemm.planner.matmul.quantized_rules import without_faults
+from anygemm.planner.devices import without_faults
 from anygemm.planner.table import Table
 from anygemm.runtime import forks
 from anygemm.runtime.engine import Engine

@@ -1,43 +1,31 @@
-"""An open device: its back end, memory, caches and lock."""
+"""An open device: its plans, its checks and its queue."""
 
 import threading
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from anygemm import planner
-from anygemm.backends.base import Backend, Binding, Bytes, Launch, Pipeline
+from anygemm.backends.base import Backend, Bytes, Launch
 from anygemm.core.caps import Caps, MatrixTile
-from anygemm.core.errors import ArgumentError, DeviceError, DeviceLostError
-from anygemm.core.ops.matmul import LEAST_TOKENS, Embedding, Matmul
-from anygemm.core.plan import Dispatch, Extent, Plan, Shader
+from anygemm.core.errors import ArgumentError, warn_caller
+from anygemm.core.op import Op
+from anygemm.core.plan import Dispatch, Extent, Plan, Planned, Shader
 from anygemm.kernels.setup.halves_probe import HalvesProbe
 from anygemm.kernels.setup.probe import Probe
-from anygemm.lang.builder import ZERO_PARAM
-from anygemm.planner.embedding import plan_lookup
-from anygemm.planner.matmul.quantized_rules import submission_work
+from anygemm.planner.devices import submission_work
 from anygemm.planner.table import Table
-from anygemm.runtime import forks, verdicts, verification
-from anygemm.runtime.pool import Allocation, Pool
+from anygemm.runtime import verdicts, verification
+from anygemm.runtime.binder import Binder
+from anygemm.runtime.pool import Allocation
 from anygemm.runtime.table_store import load_tables
 
 _CACHE_ENTRIES = 2048
 
 Key = TypeVar("Key", bound=Hashable)
 Cached = TypeVar("Cached")
-
-
-@dataclass(frozen=True)
-class Compiled:
-    """A pipeline, and the order in which it takes its buffers and parameters."""
-
-    pipeline: Pipeline
-    buffers: tuple[str, ...]
-    params: tuple[str, ...]
 
 
 @dataclass
@@ -65,19 +53,16 @@ def _remember(cache: dict[Key, Cached], key: Key, value: Cached) -> Cached:
     return value
 
 
-class Engine:
-    """`with engine:` takes the lock, and must surround every use of `backend` and `pool`."""
+class Engine(Binder):
+    """`run` is the one way in: it plans an op, checks its kernel, binds it and queues it."""
 
     def __init__(self, backend: Backend, caps: Caps, tuned: Table) -> None:
-        self.backend, self.caps, self.pool = backend, caps, Pool(backend)
-        self.closed = False
+        super().__init__(backend, caps)
         self.captures: dict[int, Capture] = {}  # by the thread that is recording
-        self.compiled: dict[Shader, Compiled] = {}
         self.sound: set[Shader] = set()  # fast shaders that have passed their check
-        self._lock = threading.RLock()
         self._tuned = tuned  # by this process
         self._table: Table | None = None
-        self._plans: dict[Matmul, Plan] = {}
+        self._plans: dict[Any, Plan[Any]] = {}
         self._launches: dict[tuple[Any, ...], list[Launch]] = {}
         self._scratch = self.pool.take(0)
         self._queued_work, self.submission_work = 0, submission_work(caps)
@@ -87,40 +72,10 @@ class Engine:
             halves = HalvesProbe()
             self.caps = replace(self.caps, f16_subnormals=halves.are_exact(self._found_by(halves)))
 
-    def __enter__(self) -> None:
-        forks.refuse_child(self.caps)
-        self._lock.acquire()
-        if self.closed:
-            self._lock.release()
-            raise DeviceError(
-                f"{self.caps.name} was closed or lost, and its tensors, weights and recordings "
-                "with it. Make them again; the device reopens by itself."
-            )
-
-    def __exit__(self, _type: object, error: BaseException | None, _trace: object) -> None:
-        try:
-            if isinstance(error, DeviceLostError):
-                self.close()
-        finally:
-            self._lock.release()
-
     def close(self) -> None:
         with self._lock:
-            self.closed = True
             self._launches.clear()
-            self.compiled.clear()
-            self.backend.close()
-
-    def allocate(self, nbytes: int) -> Allocation:
-        with self:
-            return self.pool.take(nbytes)
-
-    def upload(self, data: Bytes) -> Allocation:
-        with self:
-            memory = self.pool.take(data.nbytes)
-            if data.nbytes:
-                self.backend.write(memory.buffer, 0, data)
-            return memory
+            super().close()
 
     def download(self, memory: Allocation, offset: int, nbytes: int) -> Bytes:
         self.refuse_while_recording("Reading from the device")
@@ -164,105 +119,64 @@ class Engine:
             self._plans.clear()
             self._launches.clear()
 
-    def set_aside(self, kernel: str, why: str) -> None:
-        """Plan without a kernel from now on."""
-        with self._lock:
-            self.caps = replace(self.caps, set_aside=(*self.caps.set_aside, (kernel, why)))
-            self._plans.clear()
-            self._launches.clear()
+    def plan(self, op: Planned) -> Plan[Planned]:
+        with self:
+            return self._plans.get(op) or _remember(
+                self._plans, op, planner.plan(op, self.caps, self.table)
+            )
 
-    def sound_plan(self, problem: Matmul) -> Plan:
+    def sound_plan(self, op: Planned) -> Plan[Planned]:
         """The best plan whose kernel passes its check."""
-        while not verification.is_sound(self, plan := self.plan(problem)):
+        while not self._is_sound(plan := self.plan(op)):
             pass
         return plan
 
-    def plan(self, problem: Matmul) -> Plan:
-        with self:
-            return self._plans.get(problem) or _remember(
-                self._plans, problem, planner.plan(problem, self.caps, self.table)
-            )
-
-    def compile(self, shader: Shader) -> Compiled:
-        if shader not in self.compiled:
-            program = shader.program()
-            names = tuple(slot.name for slot in program.buffers)
-            self.compiled[shader] = Compiled(self.backend.compile(program), names, program.params)
-        return self.compiled[shader]
-
-    def compile_ahead(self, shaders: Iterable[Shader]) -> None:
-        """On all cores. A shader that the driver refuses raises again when it is used."""
-
-        def build(shader: Shader) -> None:
-            with suppress(DeviceError):
-                self.compile(shader)
-
-        threads = ThreadPoolExecutor()
-        try:
-            list(threads.map(build, dict.fromkeys(it for it in shaders if it not in self.compiled)))
-        finally:
-            threads.shutdown(cancel_futures=True)  # Ctrl-C waits only for those that have begun
-
-    def bind(
-        self, dispatches: Iterable[Dispatch], operands: Mapping[str, Allocation]
-    ) -> list[Launch]:
-        launches = []
-        for dispatch in dispatches:
-            compiled = self.compile(dispatch.shader)
-            extents = [dispatch.buffers[name] for name in compiled.buffers]
-            bindings = [
-                Binding(operands[name].buffer, offset, size) for name, offset, size in extents
-            ]
-            given = {**dispatch.params, ZERO_PARAM: 0}
-            params = [given[name] & 0xFFFFFFFF for name in compiled.params]
-            launches.append(self.backend.bind(compiled.pipeline, bindings, params, dispatch.grid))
-        return launches
-
-    def bind_plan(self, plan: Plan, operands: Sequence[Allocation]) -> list[Launch]:
-        """`operands` are x, y, the bias and the residual if there are any, and the slabs."""
-        if plan.scratch_bytes > self._scratch.nbytes:
-            self._scratch = self.pool.take(plan.scratch_bytes)
-            self._launches.clear()
-        names = ["x", "y", "bias"] if plan.problem.bias else ["x", "y"]
-        names += ["residual"] if plan.problem.residual else []
-        names += [f"w{slab}" for slab in range(len(plan.problem.w.slabs))]
-        named = dict(zip(names, operands, strict=True))
-        return self.bind(plan.dispatches, {**named, "scratch": self._scratch})
-
-    def multiply(self, problem: Matmul, operands: Sequence[Allocation]) -> None:
-        """Queue or record a product. Every eager call passes here."""
-        key = (problem, *[operand.buffer for operand in operands])
-        work = problem.work
+    def run(self, op: Op, operands: Mapping[str, Allocation]) -> None:
+        """Queue or record an op. Every eager call passes here."""
+        key = (op, *operands, *[memory.buffer for memory in operands.values()])
         with self:
             launches = self._launches.get(key)
             if launches is None:
-                launches = self.bind_plan(self.sound_plan(problem), operands)
+                plan = self.sound_plan(op)
+                self.reserve_scratch(plan.scratch_bytes)
+                launches = self.bind(plan.dispatches, {**operands, "scratch": self._scratch})
                 _remember(self._launches, key, launches)
-            if work <= self.submission_work:
-                self._queue(launches, operands, work)
+            if (work := op.work) <= self.submission_work:
+                self._queue(launches, operands.values(), work)
             else:  # the planner has cut it, so that each dispatch can be submitted by itself
                 for launch in launches:
-                    self._queue([launch], operands, self.submission_work)
+                    self._queue([launch], operands.values(), self.submission_work)
 
-    def look_up(self, lookup: Embedding, operands: Sequence[Allocation]) -> None:
-        """Queue or record a look-up of rows. `operands` are the ids, y and the slabs."""
-        key = (lookup, *[operand.buffer for operand in operands])
+    def reserve_scratch(self, nbytes: int) -> None:
+        if nbytes > self._scratch.nbytes:
+            self._scratch = self.allocate(nbytes)
+            self._launches.clear()
+
+    def _is_sound(self, plan: Plan[Any]) -> bool:
+        """Try a fast shader once. If it fails, its kernel is set aside, and so is the plan."""
+        shaders = (it.shader for it in plan.dispatches if it.shader.name == plan.kernel)
+        shader, title = next(shaders, None), plan.chosen.title()
+        if not shader or plan.chosen.is_plain or self.caps.kind == "simulated":  # it has no driver
+            return True
         with self:
-            launches = self._launches.get(key)
-            if launches is None:
-                names = ["ids", "y", *(f"w{slab}" for slab in range(len(lookup.w.slabs)))]
-                named = dict(zip(names, operands, strict=True))
-                launches = self.bind(plan_lookup(lookup, self.caps), named)
-                _remember(self._launches, key, launches)
-            self._queue(launches, operands, LEAST_TOKENS * lookup.m * lookup.w.k)
+            if title in dict(self.caps.set_aside):
+                return False
+            if shader in self.sound or not (why := verification.fault(self, plan)):
+                self.sound.add(shader)
+                return True
+            self.caps = replace(self.caps, set_aside=(*self.caps.set_aside, (title, why)))
+            self._plans.clear()
+            self._launches.clear()
+            path = verdicts.remember(self.caps, title, why)
+        again = f" To try it again, delete {path}." if path else ""
+        warn_caller(
+            f"The kernel {title!r} failed its check on {self.caps.name} and is set aside: {why}. "
+            f"A slower one takes its place; a newer driver may mend it.{again}",
+            RuntimeWarning,
+        )
+        return False
 
-    def dispatch(self, dispatches: Iterable[Dispatch], operands: Mapping[str, Allocation]) -> None:
-        """Queue or record work that is no product."""
-        with self:
-            for dispatch in dispatches:
-                self._queue(self.bind([dispatch], operands), [*operands.values()], dispatch.work)
-
-    def _queue(self, launches: Sequence[Launch], operands: Sequence[Allocation], work: int) -> None:
+    def _queue(self, launches: Sequence[Launch], operands: Iterable[Allocation], work: int) -> None:
         if self.captures and (capture := self.captures.get(threading.get_ident())):
             capture.add(launches, [*operands, self._scratch], work)
             return

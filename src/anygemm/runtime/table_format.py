@@ -5,7 +5,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from anygemm.core.caps import Caps
 from anygemm.core.errors import FormatError
-from anygemm.planner.table import KERNEL_VERSION, Bucket, Entry, Shape, Table
+from anygemm.planner.family import Bucket
+from anygemm.planner.table import KERNEL_VERSION, Entry, Shape, Table
 
 FORMAT_VERSION = 1
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygemm.core.errors import ArgumentError
-from anygemm.core.ops.matmul import Stored
+from anygemm.core.op import Stored
 from anygemm.formats import FORMATS
 from anygemm.layouts import find_packing
 from anygemm.planner.storage import plan_storage
@@ -35,10 +35,10 @@ class Weight(Reopens):
         self._in_file: Recipe | None = None
         self._packing = find_packing(FORMATS[stored.format], stored.layout)
         self._slabs = {
-            index: [
-                upload_slab(engine, self._packing, raw[index][rows], stored.k)
-                for rows in self._cuts()
-            ]
+            index: {
+                f"w{number}": upload_slab(engine, self._packing, raw[index][rows], stored.k)
+                for number, rows in enumerate(self._cuts())
+            }
             for index in np.ndindex(self._batch)
         }
 
@@ -61,7 +61,7 @@ class Weight(Reopens):
     @property
     def nbytes(self) -> int:
         """The device memory it holds."""
-        return sum(slab.nbytes for slabs in self._slabs.values() for slab in slabs)
+        return sum(slab.nbytes for slabs in self._slabs.values() for slab in slabs.values())
 
     def _describe(self) -> str:
         return f"{self.format} {list(self.shape)}, {self.layout}, on {self._device.id}"
@@ -77,7 +77,7 @@ class Weight(Reopens):
         packing, k = self._packing, self._stored.k
         raw = np.empty((*self.shape[:-1], packing.format.row_bytes(k)), np.uint8)
         for index, slabs in self._slabs.items() if raw.size else ():
-            for rows, slab in zip(self._cuts(), slabs, strict=True):
+            for rows, slab in zip(self._cuts(), slabs.values(), strict=True):
                 into = raw[index][rows]
                 data = self._engine.download(slab, 0, packing.data_bytes(len(into), k))
                 into[:] = packing.unpack(data, len(into))[:, : raw.shape[-1]]

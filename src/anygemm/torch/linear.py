@@ -6,7 +6,7 @@ from typing import Any, Self, get_args
 import torch
 
 from anygemm.core.errors import ArgumentError
-from anygemm.core.ops.matmul import Precision
+from anygemm.core.op import Precision
 from anygemm.gguf_file import GgufFile
 from anygemm.ops.arrays import float_array
 from anygemm.ops.operands import require_names, require_one_of

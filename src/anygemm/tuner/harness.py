@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from anygemm.backends.base import Launch, Replay
-from anygemm.core.ops.matmul import Matmul, Stored
+from anygemm.core.op import Stored
+from anygemm.core.ops.matmul import DTYPES, Matmul
 from anygemm.core.plan import Plan
-from anygemm.core.views import DTYPES
 from anygemm.runtime.device import Device
 from anygemm.runtime.engine import Capture, Engine
 from anygemm.runtime.pool import Allocation
@@ -23,7 +23,7 @@ _FILL_BYTES = 4 << 20
 class Recorded:
     """`count` products by one plan, each on the next copy of the weight."""
 
-    plan: Plan
+    plan: Plan[Matmul]
     count: int
     engine: Engine
     replay: Replay
@@ -41,7 +41,7 @@ class Harness:
         if not isinstance(problem.w, Stored):
             self.copies[problem.w.layout] = [[upload_gaussian(self._engine, problem, "w")]]
 
-    def record(self, plan: Plan, count: int) -> Recorded:
+    def record(self, plan: Plan[Matmul], count: int) -> Recorded:
         engine, problem = self._engine, plan.problem
         scratch, capture = engine.allocate(plan.scratch_bytes), Capture(engine.submission_work)
         with engine:
@@ -52,7 +52,7 @@ class Harness:
                     capture.add([launch], (), problem.work // len(plan.dispatches))
             return Recorded(plan, count, engine, engine.backend.record(capture.batches), scratch)
 
-    def is_right(self, plan: Plan) -> bool:
+    def is_right(self, plan: Plan[Matmul]) -> bool:
         run, dtype = self.record(plan, 1), DTYPES[self._problem.y.dtype]
         with self._engine:
             # Scratch too, where an earlier plan's partial sums would cover for this one's.
@@ -66,10 +66,13 @@ class Harness:
             lambda view: Tensor(self._device, self._engine, self._y, dtype, view).numpy()
         )
 
-    def _bind(self, plan: Plan, slabs: Sequence[Allocation], scratch: Allocation) -> list[Launch]:
+    def _bind(
+        self, plan: Plan[Matmul], slabs: Sequence[Allocation], scratch: Allocation
+    ) -> list[Launch]:
         named: Mapping[str, Allocation] = {f"w{number}": slab for number, slab in enumerate(slabs)}
         return self._engine.bind(
-            plan.dispatches, {**named, "x": self._x, "y": self._y, "scratch": scratch}
+            plan.dispatches,
+            {**named, "w": slabs[0], "x": self._x, "y": self._y, "scratch": scratch},
         )
 
     def _fill_with_nan(self, memory: Allocation, start: int, stop: int) -> None:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from statistics import geometric_mean, median
 
 from anygemm.core.errors import OutOfMemoryError, SizeError
+from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Plan
 from anygemm.formats import FORMATS
 from anygemm.layouts import LAYOUTS
@@ -32,7 +33,7 @@ class LayoutContest:
         self._shape = Shape(w.format, w.n, w.k)
         self._default = plan_storage(format, w.n, w.k, None, caps, engine.table).layout
         self._stored = {}
-        self.plans: dict[str, list[Plan]] = {}
+        self.plans: dict[str, list[Plan[Matmul]]] = {}
         for layout in LAYOUTS:
             with suppress(SizeError):
                 self._stored[layout] = stored = plan_storage(format, w.n, w.k, layout, caps)

@@ -5,8 +5,8 @@ from functools import cache, cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from anygemm.core.ops.matmul import ITEM_BYTES, Matmul, Stored
-from anygemm.core.views import DTYPES, view_of
+from anygemm.core.op import Stored
+from anygemm.core.ops.matmul import DTYPES, ITEM_BYTES, Matmul
 from anygemm.formats import FORMATS
 from anygemm.runtime.device import Device
 from anygemm.runtime.engine import Engine
@@ -20,7 +20,7 @@ _VALUES, _ROWS = 1_000_003, 251
 
 
 def buffer_bytes(problem: Matmul, name: str) -> int:
-    return view_of(problem, name).reach().stop * ITEM_BYTES[problem.placement(name).dtype]
+    return problem.spec(name).view.reach().stop * ITEM_BYTES[problem.placement(name).dtype]
 
 
 @cache
@@ -31,14 +31,14 @@ def _gaussian(name: str, dtype: str) -> NDArray[np.floating]:
 
 def upload_gaussian(engine: Engine, problem: Matmul, name: str) -> Allocation:
     values = _gaussian(name, problem.placement(name).dtype)
-    return engine.upload(np.resize(values, view_of(problem, name).reach().stop).view(np.uint8))
+    return engine.upload(np.resize(values, problem.spec(name).view.reach().stop).view(np.uint8))
 
 
 def gaussian_rows(
     problem: Matmul, name: str, item: tuple[int, ...], rows: NDArray[np.intp]
 ) -> NDArray[np.float64]:
     """Rows of one matrix of the batch, as `upload_gaussian` fills them."""
-    (_, k), (down, along), offset = view_of(problem, name).indexed(item)
+    (_, k), (down, along), offset = problem.spec(name).view.indexed(item)
     places = offset + rows[:, None] * down + np.arange(k) * along
     return _gaussian(name, problem.placement(name).dtype)[places % _VALUES].astype(np.float64)
 
@@ -61,7 +61,10 @@ class RandomWeight:
     def copies(self, device: Device, w: Stored, on_gpu: bool) -> list[list[Allocation]]:
         """The slabs of enough copies that each has left the cache before its next turn."""
         raw, engine = self._rows[np.arange(w.n) % _ROWS], device._engine()
-        return [Weight(device, engine, w, raw)._slabs[()] for _ in range(copy_count(w, on_gpu))]
+        return [
+            [*Weight(device, engine, w, raw)._slabs[()].values()]
+            for _ in range(copy_count(w, on_gpu))
+        ]
 
     def rows(self, rows: NDArray[np.intp]) -> NDArray[np.float64]:
         return self._decoded[rows % _ROWS].astype(np.float64)

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anygemm.core.ops.matmul import ERROR_BOUNDS, Matmul
-from anygemm.core.views import View, view_of
+from anygemm.core.op import ERROR_BOUNDS
+from anygemm.core.ops.matmul import Matmul
+from anygemm.core.views import View
 from anygemm.tuner.operands import RandomWeight, buffer_bytes, gaussian_rows
 
 _TOKENS, _ROWS = 64, 128
@@ -26,7 +27,7 @@ def _spread(count: int, most: int) -> NDArray[np.intp]:
 
 class Oracle:
     def __init__(self, problem: Matmul, weight: RandomWeight | None) -> None:
-        self._y = view_of(problem, "y")
+        self._y = problem.spec("y").view
         self._tokens, self._rows = _spread(problem.m, _TOKENS), _spread(problem.w.n, _ROWS)
         batch = self._y.shape[:-2]
         self._items = sorted({(0,) * len(batch), tuple(size - 1 for size in batch)})

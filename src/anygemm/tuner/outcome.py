@@ -13,7 +13,7 @@ def title(problem: Matmul) -> str:
     return f"{batch}{problem.w.format} [{problem.w.n}, {problem.w.k}] at M = {problem.m}"
 
 
-def settings_text(plan: Plan) -> str:
+def settings_text(plan: Plan[Matmul]) -> str:
     config = {**plan.config, "splits": plan.splits}
     return " ".join(f"{name}={value}" for name, value in config.items())
 
@@ -22,8 +22,8 @@ def settings_text(plan: Plan) -> str:
 class Tuned:
     """One product. If nothing beat the default, `plan` is `default`."""
 
-    default: Plan
-    plan: Plan
+    default: Plan[Matmul]
+    plan: Plan[Matmul]
     default_seconds: float
     seconds: float
     timed: int  # candidates

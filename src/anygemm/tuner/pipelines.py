@@ -5,14 +5,16 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from anygemm.core.errors import DeviceLostError
+from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Plan, Shader
-from anygemm.runtime.engine import Compiled, Engine
+from anygemm.runtime.binder import Compiled
+from anygemm.runtime.engine import Engine
 
 _MOST_THREADS = 16  # tracing holds the GIL, so more would only wait for it
 _POLL_SECONDS = 0.05
 
 
-def _shaders(plans: Iterable[Plan]) -> list[Shader]:
+def _shaders(plans: Iterable[Plan[Matmul]]) -> list[Shader]:
     return list(dict.fromkeys(step.shader for plan in plans for step in plan.dispatches))
 
 
@@ -28,16 +30,16 @@ class Pipelines:
         self._builds: dict[Shader, Future[Compiled]] = {}
         self._in_use = set(engine.compiled)
 
-    def has(self, plan: Plan) -> bool:
+    def has(self, plan: Plan[Matmul]) -> bool:
         """Whether its kernel is compiled or on the way. The passes around it cost little."""
         return all(it in self._builds for it in _shaders([plan]) if it.name == plan.kernel)
 
-    def start(self, plans: Iterable[Plan]) -> None:
+    def start(self, plans: Iterable[Plan[Matmul]]) -> None:
         for shader in _shaders(plans):
             if shader not in self._builds:
                 self._builds[shader] = self._pool.submit(self._engine.compile, shader)
 
-    def finish(self, plans: Iterable[Plan], deadline: float) -> None:
+    def finish(self, plans: Iterable[Plan[Matmul]], deadline: float) -> None:
         """Wait for these, and give up whatever has not begun by the deadline."""
         pending = {self._builds[shader] for shader in _shaders(plans)}
         while pending and self._now() < deadline:
@@ -46,10 +48,10 @@ class Pipelines:
             shader: build for shader, build in self._builds.items() if not build.cancel()
         }
 
-    def is_ready(self, plan: Plan) -> bool:
+    def is_ready(self, plan: Plan[Matmul]) -> bool:
         return all(it in self._builds and self._builds[it].done() for it in _shaders([plan]))
 
-    def failure(self, plan: Plan) -> BaseException | None:
+    def failure(self, plan: Plan[Matmul]) -> BaseException | None:
         """Of a plan that is ready."""
         for shader in _shaders([plan]):
             error = self._builds[shader].exception()
@@ -60,7 +62,7 @@ class Pipelines:
                 return error
         return None
 
-    def spilled(self, plan: Plan) -> int:
+    def spilled(self, plan: Plan[Matmul]) -> int:
         """In the driver's own unit; 0 if it does not tell."""
         most = 0
         with self._engine:
@@ -71,7 +73,7 @@ class Pipelines:
                 most = max(most, sum(amounts))
         return most
 
-    def close(self, kept: Iterable[Plan]) -> None:
+    def close(self, kept: Iterable[Plan[Matmul]]) -> None:
         """Drop the losers' pipelines, which may be hundreds."""
         self._pool.shutdown(wait=False, cancel_futures=True)
         with self._engine._lock:

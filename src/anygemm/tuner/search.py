@@ -16,11 +16,11 @@ from anygemm.core.errors import (
     SizeError,
     warn_caller,
 )
-from anygemm.core.ops.matmul import Dense
+from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Plan
-from anygemm.kernels.matmul.base import Config
+from anygemm.kernels.matmul.base import MatmulConfig
 from anygemm.planner.choose import plan_choice
-from anygemm.planner.matmul.quantized_rules import Choice
+from anygemm.planner.family import Choice
 from anygemm.planner.table import Entry
 from anygemm.tuner.harness import Harness
 from anygemm.tuner.outcome import Tuned, title
@@ -38,7 +38,7 @@ _MOST_BASES = 4  # the fastest choices of a kernel; the search ends when none ha
 
 class Candidate(NamedTuple):
     choice: Choice
-    plan: Plan
+    plan: Plan[Matmul]
 
 
 class Search:
@@ -46,7 +46,7 @@ class Search:
 
     def __init__(
         self,
-        default: Plan,
+        default: Plan[Matmul],
         caps: Caps,
         priors: Priors,
         harness: Harness,
@@ -56,13 +56,13 @@ class Search:
         self.problem, self.harness, self._caps = default.problem, harness, caps
         self._pipelines, self._stopwatch = pipelines, stopwatch
         entry = Entry(default.kernel, default.config, default.splits)
-        choice = entry.choice(isinstance(self.problem.w, Dense), caps)
+        choice = entry.choice(self.problem, caps)
         assert isinstance(choice, Choice)
         self.default = self.champion = Candidate(choice, default)
         self._space = Space(self.problem, caps, priors, choice)
         self._starts = self._space.starts()
         self._neighbours: dict[Choice, list[Choice]] = {}
-        self._plans: dict[Choice, Plan] = {}
+        self._plans: dict[Choice, Plan[Matmul]] = {}
         self._seen = {choice}  # by the splits that a plan really has
         self._scores = {choice: 1.0}  # times, as multiples of the default's
         self._timed, self._rejected = 0, Counter[str]()
@@ -98,7 +98,7 @@ class Search:
     def propose(self, most_new: int, hints: Sequence[Choice]) -> list[Candidate]:
         """Candidates to try next. Those that need no new pipeline are cheap, so more may come."""
         chosen: dict[Choice, Candidate] = {}
-        new: set[Config] = set()
+        new: set[MatmulConfig] = set()
         for choice in self._promising(hints):
             if choice in self._seen:
                 continue

@@ -6,12 +6,11 @@ from itertools import islice, zip_longest
 from typing import Any, TypeVar
 
 from anygemm.core.caps import Caps
-from anygemm.core.ops.matmul import Dense, Matmul
-from anygemm.kernels.matmul.base import Config
+from anygemm.core.ops.matmul import Matmul
+from anygemm.kernels.matmul.base import MatmulConfig
 from anygemm.planner.choose import choice_refusal, kernel_refusal
-from anygemm.planner.matmul import dense_rules
-from anygemm.planner.matmul import quantized_rules as rules
-from anygemm.planner.matmul.quantized_rules import Choice
+from anygemm.planner.families import family_of
+from anygemm.planner.family import Choice
 from anygemm.planner.table import Entry
 from anygemm.tuner.priors import Prior, Priors
 
@@ -32,13 +31,12 @@ class Space:
 
     def __init__(self, problem: Matmul, caps: Caps, priors: Priors, default: Choice) -> None:
         self._problem, self._caps, self._priors, self._default = problem, caps, priors, default
-        self._dense = isinstance(problem.w, Dense)
-        own = dense_rules if self._dense else rules
+        own = family_of(problem)
         self._by_rule: dict[str, list[Choice]] = {}
         for name in own.ranking(problem, caps):
             if not kernel_refusal(name, problem, caps):
-                distinct: dict[Config, Choice] = {}
-                for choice in own.CANDIDATES[name](problem, caps):
+                distinct: dict[MatmulConfig, Choice] = {}
+                for choice in own.candidates(name, problem, caps):
                     if choice.kernel not in distinct and not choice_refusal(choice, problem, caps):
                         distinct[choice.kernel] = choice
                 self._by_rule[name] = list(islice(distinct.values(), _MOST_RULE_STARTS))
@@ -73,13 +71,13 @@ class Space:
             found.append([it for it in self._resplit(other, choice) if self.allows(it)])
         return [it for group in found for it in group]
 
-    def _along(self, kernel: Config, group: Sequence[str]) -> list[Config]:
+    def _along(self, kernel: MatmulConfig, group: Sequence[str]) -> list[MatmulConfig]:
         """The group's first field takes nearby values, and the others keep their ratio to it."""
         name, now = group[0], getattr(kernel, group[0])
         if name == "tile":
             others = [_changed(kernel, tile=tile) for tile in self._caps.tiles if tile != now]
             return [other for other in others if self.allows(Choice(other))]
-        valid: dict[int, Config] = {}
+        valid: dict[int, MatmulConfig] = {}
         for value in self._priors.values_of(kernel.title(), name):
             scaled = {other: divmod(getattr(kernel, other) * value, now) for other in group[1:]}
             if any(rest for _, rest in scaled.values()):
@@ -92,7 +90,7 @@ class Space:
                 valid[value] = moved
         return [valid[value] for value in _nearest(list(valid), now)]
 
-    def _resplit(self, kernel: Config, before: Choice) -> list[Choice]:
+    def _resplit(self, kernel: MatmulConfig, before: Choice) -> list[Choice]:
         """With the splits that keep the number of workgroups, and with the splits it had."""
         had = self._workgroups(before.kernel) * before.splits
         most = max(self._priors.values_of(kernel.title(), "splits"))
@@ -103,14 +101,14 @@ class Space:
         for prior in self._priors.starts:
             if prior.kernel == base.kernel.title() and self._problem.m > prior.above_m:
                 entry = Entry(base.kernel.name, {**base.kernel.describe(), **prior.config})
-                start = entry.choice(self._dense, self._caps)
+                start = entry.choice(self._problem, self._caps)
                 if isinstance(start, Choice):
                     kernel = (
                         start.kernel if "block_m" in prior.config else self._tight(start.kernel)
                     )
                     yield self._resplit(kernel, base)[0]
 
-    def _tight(self, kernel: Config) -> Config:
+    def _tight(self, kernel: MatmulConfig) -> MatmulConfig:
         """With the smallest block that cuts M into as many parts."""
         for tokens in self._priors.values_of(kernel.title(), "block_m"):
             other = replace(kernel, block_m=tokens)
@@ -118,7 +116,7 @@ class Space:
                 return other
         return kernel
 
-    def _holds(self, prior: Prior, kernel: Config) -> bool:
+    def _holds(self, prior: Prior, kernel: MatmulConfig) -> bool:
         return (
             prior.kernel == kernel.title()
             and self._problem.m > prior.above_m
@@ -126,14 +124,14 @@ class Space:
             and prior.config.items() <= kernel.describe().items()
         )
 
-    def _passes(self, kernel: Config) -> int:
+    def _passes(self, kernel: MatmulConfig) -> int:
         return -(-self._problem.m // kernel.block_m)
 
-    def _workgroups(self, kernel: Config) -> int:
+    def _workgroups(self, kernel: MatmulConfig) -> int:
         return self._passes(kernel) * -(-self._problem.w.n // kernel.block_n)
 
 
-def _changed(kernel: Config, **values: Any) -> Config:
+def _changed(kernel: MatmulConfig, **values: Any) -> MatmulConfig:
     return replace(kernel, **values)
 
 

@@ -7,8 +7,8 @@ from anygemm.bench.dry_run import Setup, plan_product
 from anygemm.bench.suite import distinct_matrices
 from anygemm.core.caps import Caps
 from anygemm.core.errors import KernelError, OutOfMemoryError, SizeError
-from anygemm.core.ops.matmul import Dense, Matmul, Stored, Strided
-from anygemm.core.views import view_of
+from anygemm.core.op import Stored
+from anygemm.core.ops.matmul import Dense, Matmul, Strided
 from anygemm.formats import FORMATS
 from anygemm.gguf_file import GgufFile
 from anygemm.layouts import LAYOUTS
@@ -95,7 +95,7 @@ def _near_the_start(problem: Matmul) -> Matmul:
 
     def moved(name: str) -> Strided:
         at = problem.placement(name)
-        return at._replace(offset=at.offset - view_of(problem, name).reach().start // 8 * 8)
+        return at._replace(offset=at.offset - problem.spec(name).view.reach().start // 8 * 8)
 
     w = problem.w._replace(at=moved("w")) if isinstance(problem.w, Dense) else problem.w
     return problem._replace(x=moved("x"), y=moved("y"), w=w)

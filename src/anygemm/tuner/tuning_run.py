@@ -10,8 +10,8 @@ from statistics import geometric_mean
 
 from anygemm.bench.suite import is_gpu
 from anygemm.core.errors import KernelError, OutOfMemoryError, SizeError, UnwritableFileError
-from anygemm.core.ops.matmul import Stored
-from anygemm.planner.matmul.quantized_rules import Choice
+from anygemm.core.op import Stored
+from anygemm.planner.family import Choice
 from anygemm.planner.table import Table, bucket_of
 from anygemm.runtime.device import Device
 from anygemm.runtime.table_store import save_table

@@ -15,7 +15,8 @@ from anygemm.bench.report.sources import Source, random_source
 from anygemm.bench.suite import Progress, default_sizes, is_gpu
 from anygemm.core.caps import Caps
 from anygemm.core.errors import ArgumentError, DeviceLostError, Error
-from anygemm.core.ops.matmul import ERROR_BOUNDS
+from anygemm.core.op import ERROR_BOUNDS
+from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Plan, Shader
 from anygemm.core.release import release
 from anygemm.formats import FORMATS, find_format
@@ -30,7 +31,7 @@ _GPU_MS = (1, 4, 8, 16, 32, 64, 128, 512, 4096)
 # At one token, decoding takes about as long as reading, so either clock of a GPU moves it.
 _CONTROL_FORMAT, _CONTROL_M, _CONTROL_LAYOUT = "Q4_K", 1, "rows"
 
-Plans = dict[int, dict[str, Plan]]
+Plans = dict[int, dict[str, Plan[Matmul]]]
 """A weight's, by M and layout."""
 
 
@@ -156,7 +157,7 @@ class Survey:
             upload = plan_upload(packing, w.slabs[0], w.k, self._engine.caps)
             yield from (dispatch.shader for dispatch in (*plan.dispatches, *upload))
 
-    def _builds(self, source: Source, plan: Plan) -> bool:
+    def _builds(self, source: Source, plan: Plan[Matmul]) -> bool:
         """So that a pipeline which the driver refuses does not cost the other layouts."""
         with self._skipping(source, plan.problem.m, plan.problem.w.layout):
             for dispatch in plan.dispatches:
@@ -186,7 +187,7 @@ def _hardware(caps: Caps) -> Hardware:
     return Hardware(caps.name, caps.interface, caps.kind, caps.driver, caps.features)
 
 
-def _cell(plan: Plan, weight_bytes: int, result: Result) -> Cell:
+def _cell(plan: Plan[Matmul], weight_bytes: int, result: Result) -> Cell:
     problem, kernel = plan.problem, KERNELS[plan.kernel]
     config = {**plan.config, "splits": plan.splits}
     arithmetic = "matrix" if issubclass(kernel, OnMatrixCores) else "fma"

@@ -1,13 +1,34 @@
 """A product, described without its data. Named tuples, since every call hashes one."""
 
-from math import prod
-from typing import Literal, NamedTuple
+from math import prod, sqrt
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+
+from anygemm.core.functions import ACTIVATIONS
+from anygemm.core.op import (
+    ERROR_BOUNDS,
+    F16,
+    F32,
+    Array,
+    Arrays,
+    DType,
+    Precision,
+    Stored,
+    TensorSpec,
+)
+from anygemm.core.views import GRAIN, View, closed, shrunk
 
 FloatType = Literal["f32", "f16"]
-Precision = Literal["f32", "f16", "int8"]
+DTYPES: dict[str, DType] = {"f32": F32, "f16": F16}
 ITEM_BYTES: dict[FloatType, int] = {"f32": 4, "f16": 2}
-ERROR_BOUNDS: dict[Precision, float] = {"f32": 1e-5, "f16": 1e-3, "int8": 1e-2}
-"""The most that ‖y − y64‖ / ‖y64‖ may be."""
+
+# Times the bound on a norm. A sound kernel's error is at most about half of that bound in the
+# mean, so it stays far inside this, and a lost or misplaced term does not.
+_WORST_ELEMENT = 10
+_STORED_K, _STORED_GRAIN = 4096, 256  # a K tile for many subgroups, in whole blocks of any format
+_OUT_WIDTH = 17
+
 LEAST_TOKENS = 16
 """Fewer take about as long, since the weights must still be read."""
 _LEAST_TILE = 32, 64
@@ -25,16 +46,6 @@ class Strided(NamedTuple):
     offset: int
     row_stride: int
     column_stride: int
-
-
-class Stored(NamedTuple):
-    """An N × K weight on a device."""
-
-    format: str
-    layout: str
-    n: int
-    k: int
-    slabs: tuple[int, ...]  # the rows in each
 
 
 class Taps(NamedTuple):
@@ -108,9 +119,7 @@ class Matmul(NamedTuple):
     """y = activation(alpha × x @ w.T + beta × bias), where x is M × K, and y and bias M × N.
 
     A residual, also M × N, is added after the activation, or before it if `residual_first`.
-    Beside a stored weight, the bias is one row, alpha and beta are 1, and there is no batch and no
-    residual. Beside patches, the bias is one column, alpha and beta are 1, and a batch is images
-    and then groups.
+    Only its subclasses are ops.
     """
 
     m: int
@@ -128,41 +137,184 @@ class Matmul(NamedTuple):
     residual_first: bool = False
 
     @property
-    def work(self) -> int:
-        """Multiply-adds, as a measure of its time."""
-        if isinstance(self.w, Stored):
-            return max(self.m, LEAST_TOKENS) * self.w.n * self.w.k
-        work = dense_work(self.m, self.w.n, self.w.k)
-        return work * prod(axis.size for axis in self.batch) if self.batch else work
+    def inputs(self) -> dict[str, TensorSpec | Stored]:
+        names = ["x", "w", *(name for name in ("bias", "residual") if getattr(self, name))]
+        return {
+            name: self.w if name == "w" and isinstance(self.w, Stored) else self.spec(name)
+            for name in names
+        }
 
     @property
-    def strided_operands(self) -> list[str]:
-        """The names of those that have a `placement`."""
-        names = ["x", "y", "w"] if isinstance(self.w, Dense) else ["x", "y"]
-        return names + [name for name in ("bias", "residual") if getattr(self, name)]
+    def outputs(self) -> dict[str, TensorSpec]:
+        return {"y": self.spec("y")}
+
+    @property
+    def work(self) -> int:
+        work = dense_work(self.m, self.w.n, self.w.k)
+        return work * prod(axis.size for axis in self.batch) if self.batch else work
 
     def placement(self, name: str) -> Strided:
         operand: Strided | Dense = getattr(self, name)
         return operand.at if isinstance(operand, Dense) else operand
 
-    def axes(self, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """An operand's shape and strides: [*batch, rows, columns], or [*batch, *an image]."""
-        at, w = self.placement(name), self.w
-        sides: tuple[int, ...] = {"x": (self.m, w.k), "w": (w.n, w.k)}.get(name, (self.m, w.n))
-        steps: tuple[int, ...] = at.row_stride, at.column_stride
-        if name == "w" and isinstance(w, Dense) and (image := w.patches):
-            sides = w.k // image.taps.area, image.height, image.width
-            steps = at.column_stride, image.down_stride, image.across_stride
+    def spec(self, name: str) -> TensorSpec:
+        """A strided operand, as [*batch, rows, columns]."""
+        at, (sides, steps) = self.placement(name), self._axes(name)
+        shape = (*(axis.size for axis in self.batch), *sides)
+        strides = (*(getattr(axis, name) for axis in self.batch), *steps)
+        return TensorSpec(View(shape, strides, at.offset), DTYPES[at.dtype])
+
+    def summary(self) -> str:
+        w, batch = self.w, "".join(f"{axis.size} × " for axis in self.batch)
         return (
-            (*(axis.size for axis in self.batch), *sides),
-            (*(getattr(axis, name) for axis in self.batch), *steps),
+            f"{batch}{self.x.dtype} [{self.m}, {w.k}] @ {w.format} [{w.n}, {w.k}].T, "
+            f"layout {w.layout}, precision {self.precision}"
         )
 
+    def miniature(self, config: Any) -> Self:
+        """At most two workgroups along M, along N and along each axis of the batch.
 
-class Embedding(NamedTuple):
-    """y = w[ids], where y is M × K."""
+        A shader depends on which axes are contiguous and on what sizes, strides and offsets leave
+        over when divided by small powers of two. All of that is kept.
+        """
+        small = self._replace(
+            m=shrunk(self.m, config.block_m + 1),
+            w=self._small_w(config),
+            batch=tuple(axis._replace(size=min(axis.size, 2)) for axis in self.batch),
+            alpha=1.0,
+            beta=1.0,
+        )
+        for name, spec in {**small.inputs, **small.outputs}.items():
+            if isinstance(spec, TensorSpec):
+                small = small.placed(name, small._closed(name, spec.view))
+        return small
 
-    m: int
+    def placed(self, name: str, view: View) -> Self:
+        """With one operand elsewhere; `view` is [*batch, rows, columns]."""
+        at = Strided(self.placement(name).dtype, view.offset, *view.strides[-2:])
+        own = zip(self.batch, view.strides, strict=False)
+        batch = tuple(BatchAxis(**{**axis._asdict(), name: stride}) for axis, stride in own)
+        operand = self.w._replace(at=at) if name == "w" and isinstance(self.w, Dense) else at
+        return type(self)(**{**self._asdict(), name: operand, "batch": batch})
+
+    def example(self, rng: np.random.Generator) -> Arrays:
+        return {}
+
+    def reference(self, arrays: Arrays) -> dict[str, Array]:
+        x, w = self.factors(arrays)
+        y = self.alpha * x @ w.swapaxes(-1, -2) + self.beta * arrays.get("bias", 0.0)
+        residual = arrays.get("residual", 0.0)
+        if not self.activation:
+            return {"y": y + residual}
+        activate = ACTIVATIONS[self.activation]
+        return {"y": activate(y + residual) if self.residual_first else activate(y) + residual}
+
+    def tolerance(self, arrays: Arrays, precision: Precision) -> Array:
+        x, w = (np.linalg.norm(it, axis=-1) for it in self.factors(arrays))
+        usual: Array = abs(self.alpha) * x[..., None] * w[..., None, :] / sqrt(max(self.w.k, 1))
+        return _WORST_ELEMENT * ERROR_BOUNDS[precision] * usual
+
+    def factors(self, arrays: Arrays) -> tuple[Array, Array]:
+        """The two matrices that are multiplied, each with K last."""
+        return arrays["x"], arrays["w"]
+
+    def _axes(self, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        at, w = self.placement(name), self.w
+        sides = {"x": (self.m, w.k), "w": (w.n, w.k)}.get(name, (self.m, w.n))
+        return sides, (at.row_stride, at.column_stride)
+
+    def _small_w(self, config: Any) -> Stored | Dense:
+        raise NotImplementedError
+
+    def _closed(self, name: str, view: View) -> View:
+        return closed(view)
+
+
+class QuantizedMatmul(Matmul):
+    """By a stored weight. The bias is one row, alpha and beta are 1, and there is no batch."""
+
+    __slots__ = ()
     w: Stored
-    ids: Strided  # M × 1 of i32, which lie as f32 would
-    y: Strided
+
+    @property
+    def work(self) -> int:
+        return max(self.m, LEAST_TOKENS) * self.w.n * self.w.k
+
+    def _small_w(self, config: Any) -> Stored:
+        return shrunk_weight(self.w, config.block_n + 1)
+
+
+class DenseMatmul(Matmul):
+    """By an operand that is read where it lies."""
+
+    __slots__ = ()
+    w: Dense
+
+    def _small_w(self, config: Any) -> Dense:
+        k = shrunk(self.w.k, 8 * config.depth, config.depth)
+        return self.w._replace(n=shrunk(self.w.n, config.block_n + 1), k=k)
+
+
+class Convolution(DenseMatmul):
+    """x is filters, and w an image's patches; its spec is [*batch, channels, height, width].
+
+    The bias is one column, alpha and beta are 1, and a batch is images and then groups.
+    """
+
+    __slots__ = ()
+
+    @property
+    def patches(self) -> Patches:
+        assert self.w.patches
+        return self.w.patches
+
+    def factors(self, arrays: Arrays) -> tuple[Array, Array]:
+        image, patches, taps = arrays["w"], self.patches, self.patches.taps
+        outs = np.divmod(np.arange(self.w.n)[:, None], patches.out_width)
+        offsets = np.divmod(np.arange(taps.area), taps.size[1])
+        down, across = (
+            outs[axis] * taps.stride[axis] + offsets[axis] * taps.dilation[axis] - pad
+            for axis, pad in enumerate((patches.top, taps.left))
+        )
+        inside = (down >= 0) & (down < patches.height) & (across >= 0) & (across < patches.width)
+        gathered = image[..., down * inside, across * inside] * inside
+        return arrays["x"], gathered.swapaxes(-3, -2).reshape(*image.shape[:-3], self.w.n, -1)
+
+    def _axes(self, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        if name != "w":
+            return super()._axes(name)
+        image = self.patches
+        return (
+            (self.w.k // image.taps.area, image.height, image.width),
+            (self.w.at.column_stride, image.down_stride, image.across_stride),
+        )
+
+    def _small_w(self, config: Any) -> Dense:
+        (taps, *_, top, out_width), n = self.patches, shrunk(self.w.n, config.block_n + 1)
+        channels = shrunk(self.w.k // taps.area, -(-8 * config.depth // taps.area), config.depth)
+        out_width = min(out_width, _OUT_WIDTH)
+        height, width = (
+            max((out - 1) * stride + (size - 1) * dilation + 1 - 2 * pad, 1)
+            for out, size, stride, dilation, pad in zip(
+                (-(-n // out_width), out_width), *taps[:3], (top, taps.left), strict=True
+            )
+        )
+        image = Patches(taps, height, width, width, 1, top, out_width)
+        return Dense(n, channels * taps.area, self.w.at, image)
+
+    def _closed(self, name: str, view: View) -> View:
+        if name != "w":
+            return closed(view)
+        *batch, channel, _, _ = View.contiguous(view.shape).strides  # its own axes are new
+        return View(view.shape[:-1], (*batch, 0, channel), view.offset % GRAIN)
+
+
+def shrunk_weight(w: Stored, rows: int) -> Stored:
+    n = shrunk(w.slabs[0], rows)
+    return w._replace(n=n, k=shrunk(w.k, _STORED_K, _STORED_GRAIN), slabs=(n,))
+
+
+def packed_rows(at: Strided, rows: int, columns: int) -> Strided:
+    """A matrix of that size that lies as `at` does, without its gaps."""
+    view = closed(View((rows, columns), (at.row_stride, at.column_stride), at.offset))
+    return Strided(at.dtype, view.offset, *view.strides)

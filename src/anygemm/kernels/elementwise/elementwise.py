@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from anygemm.core.terms import Term, sources
 from anygemm.kernels.elementwise.access import (
     INVOCATIONS,
     Access,
@@ -11,7 +12,7 @@ from anygemm.kernels.elementwise.access import (
     unravel,
     workgroup_number,
 )
-from anygemm.kernels.elementwise.terms import Term, evaluate, sources
+from anygemm.kernels.elementwise.functions import evaluate
 from anygemm.lang import Builder, Program, Value, when
 
 
@@ -39,7 +40,7 @@ class Formulas:
 
 
 @dataclass(frozen=True)
-class Elementwise:
+class ElementwiseKernel:
     """An invocation computes `width` neighbours on the last axis."""
 
     name = "elementwise"

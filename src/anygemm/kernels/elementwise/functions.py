@@ -3,7 +3,9 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
+from anygemm.core.terms import Call, Read, Term
 from anygemm.kernels.matmul.parts.output import ACTIVATIONS
 from anygemm.lang import Value, exp, f32, fma, i32, inverse_sqrt, maximum, select, typed, u32
 from anygemm.lang.halves import narrow, widen
@@ -198,3 +200,11 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "to_i32": _to_integer,
     "to_bool": lambda x: _truth(x.ne(0)),
 }
+
+
+def evaluate(term: Term, read: Callable[[Any], Value]) -> Value:
+    if isinstance(term, Call):
+        return FUNCTIONS[term.function](*(evaluate(it, read) for it in term.arguments))
+    if isinstance(term, Read):
+        return read(term.source)
+    return typed(term.bits, u32).bitcast(f32 if term.is_float else i32)

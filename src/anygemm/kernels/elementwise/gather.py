@@ -15,7 +15,7 @@ from anygemm.lang import Builder, Program, select, u32, when
 
 
 @dataclass(frozen=True)
-class Gather:
+class GatherKernel:
     """The table `x0` and the indices `x1` both come with y's axes.
 
     Each index moves the table's element by `pitch`. One outside the table gives NaN, or zero.

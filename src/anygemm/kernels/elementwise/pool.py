@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from anygemm.core.ops.elementwise import Slide
 from anygemm.kernels.elementwise.access import (
     INVOCATIONS,
     Access,
@@ -19,18 +19,8 @@ from anygemm.lang import Builder, Program, Value, Var, f32, loop, maximum, selec
 _MOST_UNROLLED = 7  # taps of a window's row, whose loads are then in flight together
 
 
-class Slide(NamedTuple):
-    """How a window moves along one axis."""
-
-    taps: int
-    stride: int
-    dilation: int
-    before: int  # padding
-    after: int
-
-
 @dataclass(frozen=True)
-class Pool:
+class PoolKernel:
     """An invocation computes one element of y [batch, channels, height, width]."""
 
     name = "pool"

@@ -1,12 +1,12 @@
 """What every product kernel's config record provides."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 from anygemm.core.caps import Caps, MatrixTile
-from anygemm.core.ops.matmul import Precision
 from anygemm.formats.base import Format
+from anygemm.kernels.base import Config
 from anygemm.kernels.matmul.parts.activations import Input
 from anygemm.kernels.matmul.parts.output import Output
 from anygemm.kernels.matmul.parts.prepared import PreparedOrder
@@ -39,20 +39,11 @@ def _shared_refusal(nbytes: int, caps: Caps) -> str | None:
 
 
 @dataclass(frozen=True)
-class Config(ABC):
+class MatmulConfig(Config, ABC):
     """A workgroup computes `block_m` tokens by `block_n` weight rows, over one split of K."""
 
-    name: ClassVar[str]
-    precision: ClassVar[Precision] = "f32"  # the tightest that it serves
-    is_plain: ClassVar[bool] = False
-    """It needs no optional feature, so it is the fallback, and is not checked on first use."""
     block_m: int
     block_n: int
-
-    @classmethod
-    def title(cls) -> str:
-        """Unlike the name, it tells a dense kernel from one for weights."""
-        return cls.name
 
     @property
     @abstractmethod
@@ -74,23 +65,15 @@ class Config(ABC):
         return Builder(self.name, self.invocations, f16_subnormals=f16_subnormals)
 
     def refusal(self, caps: Caps) -> str | None:
-        """Why it cannot run on a device, if it cannot."""
         if fault := self.fault():
             return fault
         if self.invocations > caps.max_invocations:
             return f"needs {self.invocations} invocations, and the limit is {caps.max_invocations}"
         return _shared_refusal(self.shared_bytes, caps)
 
-    def describe(self) -> dict[str, int | str]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {
-            name: f"{value.m}x{value.n}x{value.k}" if isinstance(value, MatrixTile) else value
-            for name, value in values.items()
-        }
-
 
 @dataclass(frozen=True)
-class Kernel(Config):
+class Kernel(MatmulConfig):
     """A kernel for stored weights. The grid is (token blocks, row blocks, splits)."""
 
     shares_codebook: ClassVar[bool] = True
@@ -114,7 +97,7 @@ class Kernel(Config):
 
 
 @dataclass(frozen=True)
-class OnMatrixCores(Config):
+class OnMatrixCores(MatmulConfig):
     """A kernel with f16 operands and f32 sums in cooperative matrices."""
 
     precision = "f16"
@@ -157,7 +140,7 @@ class MatrixKernel(OnMatrixCores, Kernel):
 class Product:
     """The shader of a kernel for some operands."""
 
-    kernel: Config
+    kernel: MatmulConfig
     operands: Any  # the record that the kernel's `trace` takes
 
     @property

@@ -1,4 +1,4 @@
-"""`rows`: softmax, layer norm or a reduction along the last axis, in f32, between two formulas.
+"""`rows`: softmax, a norm or a reduction along the last axis, in f32, between two formulas.
 
 A team of invocations takes each row and holds it in registers, so that it is read once. A row too
 long for that is read again for each pass.
@@ -8,8 +8,9 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
-from typing import Literal
 
+from anygemm.core.ops.elementwise import REDUCTIONS, RESULT, RowKind
+from anygemm.core.terms import Term
 from anygemm.kernels.elementwise.access import (
     INVOCATIONS,
     Access,
@@ -26,7 +27,6 @@ from anygemm.kernels.elementwise.functions import (
     log_of_one_plus,
     smaller,
 )
-from anygemm.kernels.elementwise.terms import Term
 from anygemm.lang import (
     Builder,
     Program,
@@ -45,11 +45,6 @@ from anygemm.lang import (
     when,
 )
 
-RowKind = Literal["softmax", "log_softmax", "norm", "sum", "mean", "max", "min"]
-REDUCTIONS = ("sum", "mean", "max", "min")
-RESULT = "result"
-"""The source by which the formula `after` reads the row's result."""
-
 _FAN_IN = 16  # the most numbers that one invocation gathers from its team
 _JOINS: dict[str, Callable[[Value, Value], Value]] = {
     "sum": operator.add,
@@ -60,7 +55,7 @@ Change = Callable[[Value], Value]
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowsKernel:
     name = "rows"
     kind: RowKind
     before: Term
@@ -87,6 +82,10 @@ class Rows:
                 variance = row.joined("sum", lambda x: (x - mean) * (x - mean)) * share
                 scale = inverse_sqrt(variance + b.param("epsilon").bitcast(f32))
                 row.write(lambda x: (x - mean) * scale)
+            elif self.kind == "rms":
+                square = row.joined("sum", lambda x: x * x) / length
+                scale = inverse_sqrt(square + b.param("epsilon").bitcast(f32))
+                row.write(lambda x: x * scale)
             elif self.kind == "softmax":
                 top = row.joined("max")
                 scale = typed(1.0, f32) / row.joined("sum", lambda x: exp(x - top))
@@ -103,7 +102,7 @@ class Rows:
 class _Row:
     """One invocation's part of its team's row. Spare teams repeat the last row, and store none."""
 
-    def __init__(self, b: Builder, spec: Rows) -> None:
+    def __init__(self, b: Builder, spec: RowsKernel) -> None:
         self._b, self._spec, self._length = b, spec, b.param("length")
         self._y = Port(b, "y", spec.output, spec.halves, writable=True)
         number = workgroup_number(b) * (INVOCATIONS // spec.team) + b.invocation // spec.team

@@ -1,38 +1,17 @@
 """Operators on single elements. They only extend a formula, which runs when something needs it."""
 
-from collections.abc import Callable
 from functools import reduce
 from math import prod
 from typing import Any
 
 import numpy as np
 
+from anygemm.core.functions import UFUNCS, saturated
+from anygemm.core.op import BOOL, F16, F32, Array, DType
 from anygemm.onnx.builder import Builder, foldable
-from anygemm.onnx.graph import BOOL, F16, F32, TYPES, Array, DType, Node
+from anygemm.onnx.graph import TYPES, Node
 from anygemm.onnx.operators.base import Operator, any_value, one_of, require_within
 from anygemm.onnx.values import Lazy, Value
-
-
-def _divide(a: Array, b: Array) -> Any:
-    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
-
-
-_ON_HOST: dict[str, Callable[..., Any]] = {
-    **{
-        name: getattr(np, name)
-        for names in (
-            ("add", "subtract", "multiply", "power", "maximum", "minimum", "negative", "abs"),
-            ("floor", "ceil", "reciprocal", "sqrt", "exp", "log", "tanh", "where"),
-            ("equal", "less", "less_equal", "greater", "greater_equal"),
-        )
-        for name in names
-    },
-    **{name: getattr(np, f"logical_{name}") for name in ("and", "or", "xor", "not")},
-    "divide": _divide,
-    "remainder": np.fmod,
-    "modulo": np.mod,
-    "is_nan": np.isnan,
-}
 
 
 def compute(g: Builder, function: str, *values: Value, dtype: DType | None = None) -> Value:
@@ -42,15 +21,9 @@ def compute(g: Builder, function: str, *values: Value, dtype: DType | None = Non
         raise ValueError(f"the types {', '.join(str(it.dtype) for it in alike)} differ")
     dtype = dtype or alike[0].dtype
     arrays = foldable(prod(np.broadcast_shapes(*(value.shape for value in values))), *values)
-    if arrays and function in _ON_HOST:
-        return np.asarray(_ON_HOST[function](*arrays), dtype)
+    if arrays and function in UFUNCS:
+        return np.asarray(UFUNCS[function](*arrays), dtype)
     return g.apply(function, *values, dtype=dtype)
-
-
-def _saturated(floats: Array, dtype: DType) -> Array:
-    """As on the device. What NumPy gives out of range depends on the processor."""
-    wide, limits = np.nan_to_num(floats.astype(np.float64)), np.iinfo(dtype)
-    return np.where(wide >= limits.max, limits.max, np.maximum(wide, limits.min).astype(dtype))
 
 
 def cast(g: Builder, x: Value, dtype: DType) -> Value:
@@ -58,7 +31,7 @@ def cast(g: Builder, x: Value, dtype: DType) -> Value:
         return x
     if arrays := foldable(x.size, x):
         rounds = x.dtype.kind == "f" and dtype.kind == "i"
-        return _saturated(arrays[0], dtype) if rounds else arrays[0].astype(dtype)
+        return saturated(arrays[0], dtype) if rounds else arrays[0].astype(dtype)
     function = {F32: "to_f32", F16: "to_f16", BOOL: "to_bool"}.get(dtype, "to_i32")
     return g.apply(function, x, dtype=dtype)
 
@@ -67,7 +40,7 @@ def _simple(function: str, kinds: str, dtype: DType | None = None) -> Operator:
     def trace(g: Builder, node: Node, *values: Value) -> Value:
         return compute(g, function, *values, dtype=dtype)
 
-    return Operator(trace, kinds=kinds, folds=function in _ON_HOST)
+    return Operator(trace, kinds=kinds, folds=function in UFUNCS)
 
 
 def _of_many(function: str) -> Operator:

@@ -4,10 +4,11 @@ from math import prod
 
 import numpy as np
 
+from anygemm.core.op import BOOL, I64, Array
+from anygemm.core.terms import Read
 from anygemm.core.views import View
-from anygemm.kernels.elementwise.terms import Read
 from anygemm.onnx.builder import MOST_FOLDED, Builder, foldable
-from anygemm.onnx.graph import BOOL, I64, Array, Node
+from anygemm.onnx.graph import Node
 from anygemm.onnx.operators.base import Operator, any_value, axis_of, one_of
 from anygemm.onnx.operators.elementwise import cast, compute
 from anygemm.onnx.operators.shapes import concatenate

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from anygemm.core.terms import Call, Read
 from anygemm.core.views import View
-from anygemm.kernels.elementwise.terms import Call, Read
 from anygemm.onnx.builder import Builder
 from anygemm.onnx.fusion import scale_of
 from anygemm.onnx.graph import Node

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from anygemm.kernels.elementwise.terms import Read
-from anygemm.kernels.rowwise.rows import RowKind
+from anygemm.core.op import BOOL, F32, I32, Array
+from anygemm.core.ops.elementwise import RowKind
+from anygemm.core.terms import Read
 from anygemm.onnx.builder import Builder, foldable
-from anygemm.onnx.graph import BOOL, F32, I32, Array, Node
+from anygemm.onnx.graph import Node
 from anygemm.onnx.operators.base import Operator, any_value, axis_of, one_of, require_within
 from anygemm.onnx.operators.elementwise import cast, compute, shared
 from anygemm.onnx.steps import RowsStep

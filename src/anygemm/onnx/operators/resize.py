@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from anygemm.core.op import I64, Array
 from anygemm.onnx.builder import MOST_FOLDED, Builder
-from anygemm.onnx.graph import I64, Array, Node
+from anygemm.onnx.graph import Node
 from anygemm.onnx.operators.base import Operator, any_value, axis_of, one_of
 from anygemm.onnx.operators.elementwise import compute, shared
 from anygemm.onnx.operators.indexing import gather

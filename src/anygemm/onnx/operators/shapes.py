@@ -6,9 +6,10 @@ from math import prod
 
 import numpy as np
 
-from anygemm.kernels.elementwise.terms import Read
+from anygemm.core.op import Array
+from anygemm.core.terms import Read
 from anygemm.onnx.builder import Builder, foldable
-from anygemm.onnx.graph import Array, Node
+from anygemm.onnx.graph import Node
 from anygemm.onnx.operators.base import Operator, any_value, axis_of
 from anygemm.onnx.values import Lazy, Placed, Value, integers, is_contiguous
 

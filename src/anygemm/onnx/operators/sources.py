@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 from anygemm.core.errors import FormatError
+from anygemm.core.op import F32, I64, Array
 from anygemm.onnx.builder import MOST_FOLDED, Builder
-from anygemm.onnx.graph import F32, I64, Array, Node
+from anygemm.onnx.graph import Node
 from anygemm.onnx.operators.base import Operator, any_value
 from anygemm.onnx.values import Value, integers
 

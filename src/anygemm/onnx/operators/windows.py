@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from anygemm.kernels.elementwise.pool import Slide
-from anygemm.kernels.elementwise.terms import Read
+from anygemm.core.op import Shape
+from anygemm.core.ops.elementwise import Slide
+from anygemm.core.terms import Read
 from anygemm.onnx.builder import Builder
-from anygemm.onnx.graph import Node, Shape
+from anygemm.onnx.graph import Node
 from anygemm.onnx.limits import MOST_POOL_TAPS
 from anygemm.onnx.operators.base import Operator, any_value, one_of
 from anygemm.onnx.steps import ConvStep, PoolStep

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from anygemm.core.caps import Caps
 from anygemm.core.ops.matmul import Matmul
-from anygemm.kernels.matmul.base import Config
+from anygemm.kernels.matmul.base import MatmulConfig
+from anygemm.planner.devices import processors
 
 # Nanoseconds for a pass, and for each element that one multiprocessor handles in it.
 _PREPARING = 2200, 0.17
@@ -23,11 +24,6 @@ class Cost(NamedTuple):
     work: float  # for every workgroup
     setup_k: int  # starting and storing, as the length of K that takes as long
     resident: int = 1 << 30  # workgroups in a round
-
-
-def processors(caps: Caps) -> int:
-    """Where the driver does not tell, a usual number."""
-    return caps.multiprocessors or (96 if caps.kind == "discrete" else 32)
 
 
 def workgroups(problem: Matmul, block_m: int, block_n: int) -> int:
@@ -46,7 +42,7 @@ def preparing(problem: Matmul, caps: Caps) -> float:
 def nanoseconds(
     problem: Matmul,
     caps: Caps,
-    kernel: Config,
+    kernel: MatmulConfig,
     cost: Cost,
     splits: int,
     step: int,

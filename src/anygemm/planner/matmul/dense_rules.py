@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from math import inf
 
 from anygemm.core.caps import Caps
-from anygemm.core.ops.matmul import Dense, Matmul
+from anygemm.core.ops.matmul import DenseMatmul
 from anygemm.kernels.matmul.dense.base import DenseKernel
 from anygemm.kernels.matmul.dense.cores import DenseOnCores
 from anygemm.kernels.matmul.dense.depthwise import Depthwise
@@ -16,8 +16,10 @@ from anygemm.kernels.matmul.dense.direct import DenseDirect
 from anygemm.kernels.matmul.dense.matrix import DenseMatrix
 from anygemm.kernels.matmul.dense.packed import DensePacked
 from anygemm.kernels.matmul.dense.subgroup16 import Subgroup16
-from anygemm.planner.matmul.costs import Cost, nanoseconds, processors, workgroups
-from anygemm.planner.matmul.quantized_rules import Choice, builds_fragments, by_time, tiles_for
+from anygemm.planner.devices import builds_fragments, processors
+from anygemm.planner.family import Choice
+from anygemm.planner.matmul.costs import Cost, nanoseconds, workgroups
+from anygemm.planner.matmul.quantized_rules import by_time, tiles_for
 
 _ALCHEMIST = re.compile(r"Arc\b.*\bA\d{2,3}M?\b|\bDG2\b")
 _ARC_WORKGROUPS = 320  # published as enough to fill an Arc A770; not measured here
@@ -69,7 +71,7 @@ _FEW_FILTERS = 4  # in a group; they would fill an eighth of the smallest tile
 _MOST_UNROLLED_TAPS = 49  # unrolling wins on an H200 up to 7 × 7, the most that was timed
 
 
-def ranking(problem: Matmul, caps: Caps) -> dict[str, str]:
+def ranking(problem: DenseMatmul, caps: Caps) -> dict[str, str]:
     """Every kernel, best first, with what it is best at."""
     uses = {
         "direct": "loads f16 x straight into matrix fragments, if x lies along K",
@@ -77,7 +79,6 @@ def ranking(problem: Matmul, caps: Caps) -> dict[str, str]:
         "packed": "tiles any operands in f32, and splits K when there are few tiles",
         "subgroup16": "needs few registers; published, not measured here, to win on Arc Alchemist",
     }
-    assert isinstance(problem.w, Dense)
     suits = (
         caps.vendor == "intel"
         and _ALCHEMIST.search(caps.name)
@@ -97,7 +98,7 @@ def ranking(problem: Matmul, caps: Caps) -> dict[str, str]:
     return {name: uses[name] for name in order}
 
 
-def _direct_wins(problem: Matmul, caps: Caps) -> bool:
+def _direct_wins(problem: DenseMatmul, caps: Caps) -> bool:
     """Its lanes load x and store y for themselves, which pays only if both are in whole vectors."""
     x, y = problem.x, problem.y
     vectors = x.column_stride == y.column_stride == 1 and not y.row_stride % 4
@@ -107,18 +108,17 @@ def _direct_wins(problem: Matmul, caps: Caps) -> bool:
     return vectors and _aligned(problem) and direct < matrix
 
 
-def _aligned(problem: Matmul) -> bool:
+def _aligned(problem: DenseMatmul) -> bool:
     """Whether x and w come in whole vectors of f16. Patches are gathered, however they lie."""
-    assert isinstance(problem.w, Dense)
     operands = [problem.x] if problem.w.patches else [problem.x, problem.w.at]
     return not any(max(abs(it.row_stride), abs(it.column_stride)) % 8 for it in operands)
 
 
 def _timed(
-    kernels: Iterable[tuple[DenseKernel, Cost]], problem: Matmul, caps: Caps
+    kernels: Iterable[tuple[DenseKernel, Cost]], problem: DenseMatmul, caps: Caps
 ) -> dict[Choice, float]:
     """Each kernel under each split of K that suits it, and its modelled time, fastest first."""
-    gathers = isinstance(problem.w, Dense) and problem.w.patches
+    gathers = problem.w.patches
     return by_time(
         {
             Choice(kernel, splits): nanoseconds(problem, caps, kernel, cost, splits, kernel.depth)
@@ -130,7 +130,7 @@ def _timed(
     )
 
 
-def _packed(problem: Matmul, caps: Caps) -> dict[Choice, float]:
+def _packed(problem: DenseMatmul, caps: Caps) -> dict[Choice, float]:
     on_gpu = caps.kind != "cpu"  # a CPU driver compiles slowly
     kernels = [
         (DensePacked(*shape[:4], 1, *shape[4:], unrolled=on_gpu), cost)
@@ -140,7 +140,7 @@ def _packed(problem: Matmul, caps: Caps) -> dict[Choice, float]:
 
 
 def _on_cores(
-    kind: type[DenseOnCores], shapes: _Costs, problem: Matmul, caps: Caps
+    kind: type[DenseOnCores], shapes: _Costs, problem: DenseMatmul, caps: Caps
 ) -> dict[Choice, float]:
     times: dict[Choice, float] = {}
     size = caps.subgroup_size
@@ -155,14 +155,13 @@ def _on_cores(
     return times
 
 
-def _direct(problem: Matmul, caps: Caps) -> dict[Choice, float]:
-    assert isinstance(problem.w, Dense)
+def _direct(problem: DenseMatmul, caps: Caps) -> dict[Choice, float]:
     along_k = problem.w.at.column_stride == 1 and not problem.w.patches
     large = _DIRECT_ALONG_K if along_k else _DIRECT_ALONG_N
     return _on_cores(DenseDirect, _DIRECT | large, problem, caps)
 
 
-def _matrix(problem: Matmul, caps: Caps) -> dict[Choice, float]:
+def _matrix(problem: DenseMatmul, caps: Caps) -> dict[Choice, float]:
     if caps.kind != "cpu":
         shapes = _MATRIX if _aligned(problem) else _MATRIX_UNALIGNED
         return _on_cores(DenseMatrix, shapes, problem, caps)
@@ -170,7 +169,7 @@ def _matrix(problem: Matmul, caps: Caps) -> dict[Choice, float]:
     return _on_cores(DenseMatrix, {shallow: _MATRIX[32, 32, 4, 2, 64, 1]}, problem, caps)
 
 
-def _subgroup16(problem: Matmul, caps: Caps) -> Iterator[Choice]:
+def _subgroup16(problem: DenseMatmul, caps: Caps) -> Iterator[Choice]:
     """Eight tokens an invocation if x loads as vectors and enough workgroups remain; else four."""
     x, enough = problem.x, 2 * caps.multiprocessors if caps.multiprocessors else _ARC_WORKGROUPS
     vectors = x.column_stride == 1 and not (problem.w.k % 4 or x.row_stride % 4 or x.offset % 4)
@@ -179,15 +178,15 @@ def _subgroup16(problem: Matmul, caps: Caps) -> Iterator[Choice]:
         yield Choice(Subgroup16(tokens, 64, size))
 
 
-def _depthwise(problem: Matmul, caps: Caps) -> Iterator[Choice]:
+def _depthwise(problem: DenseMatmul, caps: Caps) -> Iterator[Choice]:
     """Four pixels an invocation share each load of a tap, if they leave enough workgroups."""
-    assert isinstance(problem.w, Dense) and problem.w.patches
+    assert problem.w.patches
     area = problem.w.patches.taps.area
     wide = problem.w.n > 192 and workgroups(problem, 1, 256) >= 4 * processors(caps)
     yield Choice(Depthwise(1, 256 if wide else 64, area if area <= _MOST_UNROLLED_TAPS else 1))
 
 
-CANDIDATES: dict[str, Callable[[Matmul, Caps], Iterable[Choice]]] = {
+CANDIDATES: dict[str, Callable[[DenseMatmul, Caps], Iterable[Choice]]] = {
     "depthwise": _depthwise,
     "direct": _direct,
     "matrix": _matrix,

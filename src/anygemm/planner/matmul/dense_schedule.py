@@ -13,8 +13,7 @@ from anygemm.core.ops.matmul import (
     ITEM_BYTES,
     MOST_BATCH_AXES,
     BatchAxis,
-    Dense,
-    Matmul,
+    DenseMatmul,
     Strided,
     dense_work,
 )
@@ -26,7 +25,8 @@ from anygemm.kernels.matmul.dense.chunks import ChunkAccess, Loads
 from anygemm.kernels.matmul.dense.patches import PatchAccess
 from anygemm.kernels.matmul.parts.output import Output
 from anygemm.planner.cutting import MOST_SCRATCH_BYTES, Window, binding_room, strided_window
-from anygemm.planner.matmul.quantized_rules import Choice, submission_work
+from anygemm.planner.devices import submission_work
+from anygemm.planner.family import Choice
 
 _AXES = ("outer", "inner", "m", "n", "k")
 _ROLES = ("outer", "inner", "row", "column")
@@ -45,8 +45,7 @@ class DenseSchedule:
     Patches are cut in K between channels, and each box binds its channels whole.
     """
 
-    def __init__(self, problem: Matmul, caps: Caps, choice: Choice) -> None:
-        assert isinstance(problem.w, Dense)
+    def __init__(self, problem: DenseMatmul, caps: Caps, choice: Choice) -> None:
         assert isinstance(choice.kernel, DenseKernel)
         self._problem, self._caps, self._kernel = problem, caps, choice.kernel
         x, w, k = problem.x, problem.w.at, problem.w.k
@@ -240,7 +239,7 @@ class DenseSchedule:
         sizes = {"k": k, "split_k": self._split_k, "splits": self._box_splits}
         return Dispatch(
             Product(kernel, operands),
-            {**buffers, "x": x.extent, "w": w.extent._replace(operand="w0")},
+            {**buffers, "x": x.extent, "w": w.extent},
             {**params, **x.params, **w.params, **sizes},
             (-(-m // kernel.block_m), -(-n // kernel.block_n), outer * inner * self._box_splits),
         )

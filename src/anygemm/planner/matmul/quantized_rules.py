@@ -1,18 +1,16 @@
-"""Which kernel, config and layout suit a device: with `dense_rules`, all that knows vendors.
+"""Which kernel and config suit a product by a stored weight.
 
 Thresholds come from an H100 or H200, unless they say otherwise.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from operator import itemgetter
-from typing import NamedTuple
 
 from anygemm.core.caps import Caps, MatrixTile
-from anygemm.core.ops.matmul import Matmul
+from anygemm.core.ops.matmul import QuantizedMatmul
 from anygemm.formats import FORMATS
-from anygemm.kernels.matmul.base import Config, Kernel, Order
+from anygemm.kernels.matmul.base import Kernel, Order
 from anygemm.kernels.matmul.parts.activations import Input
 from anygemm.kernels.matmul.parts.prepared import PreparedOrder
 from anygemm.kernels.matmul.parts.weights import k_tile_count
@@ -27,8 +25,10 @@ from anygemm.kernels.matmul.quantized.prepare import Prepare
 from anygemm.kernels.matmul.quantized.prepare_int8 import PrepareInt8
 from anygemm.kernels.matmul.quantized.slices import SliceOrder
 from anygemm.kernels.matmul.quantized.staged import Staged
+from anygemm.planner.devices import builds_fragments, processors
+from anygemm.planner.family import Choice
 from anygemm.planner.matmul import fragment_costs
-from anygemm.planner.matmul.costs import Cost, nanoseconds, preparing, processors
+from anygemm.planner.matmul.costs import Cost, nanoseconds, preparing
 
 LEAST_BLOCK_N = 4
 """No rule gives a workgroup fewer rows, so a slab of this many times the grid's limit fits."""
@@ -43,29 +43,7 @@ FRAGMENT_KERNELS: dict[
 }
 
 
-class Choice(NamedTuple):
-    kernel: Config
-    splits: int = 1
-
-
-def without_faults(caps: Caps) -> Caps:
-    """`caps` less what a driver offers and is known to get wrong."""
-    # Mesa 26's matrices assume 8 lanes. At 16 they give wrong elements or crash its compiler.
-    if caps.name.startswith("llvmpipe") and caps.subgroup_size != 8:
-        return replace(caps, tiles=())
-    return caps
-
-
-def preferred_layout(caps: Caps) -> str:
-    return "fragment" if builds_fragments(caps) else "k_major"
-
-
-def builds_fragments(caps: Caps) -> bool:
-    """Whether `direct` and `few_rows` are defaults: only where they were measured to win."""
-    return caps.vendor == "nvidia" and any(tile.orders for tile in caps.tiles)
-
-
-def ranking(problem: Matmul, caps: Caps) -> dict[str, str]:
+def ranking(problem: QuantizedMatmul, caps: Caps) -> dict[str, str]:
     """Every kernel, best first, with what it is best at."""
     m = problem.m
     uses = {
@@ -91,25 +69,15 @@ def ranking(problem: Matmul, caps: Caps) -> dict[str, str]:
     return {name: uses[name] for name in order}
 
 
-def submission_work(caps: Caps) -> int:
-    """Multiply-adds after which work is submitted: about 5 ms of an H200's matrix cores.
-
-    Later would risk a slow GPU's watchdog; sooner costs the host as much as several eager calls.
-    """
-    if caps.multiprocessors:
-        return caps.multiprocessors << 33
-    return 1 << (37 if caps.kind == "discrete" else 35)  # 0.7 s at 100 GFLOP/s
-
-
 def _power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
-def _k_tiles(problem: Matmul, lanes: int) -> int:
+def _k_tiles(problem: QuantizedMatmul, lanes: int) -> int:
     return k_tile_count(FORMATS[problem.w.format], problem.w.k, lanes)
 
 
-def _with_splits(kernel: Kernel, problem: Matmul, wanted_workgroups: int) -> Choice:
+def _with_splits(kernel: Kernel, problem: QuantizedMatmul, wanted_workgroups: int) -> Choice:
     """Split K until there are enough workgroups, while each keeps 512 of it or more."""
     rows = max(problem.w.slabs, default=1)
     workgroups = -(-max(problem.m, 1) // kernel.block_m) * -(-rows // kernel.block_n)
@@ -121,28 +89,28 @@ def tiles_for(caps: Caps, tokens: int) -> list[MatrixTile]:
     return sorted(caps.tiles, key=lambda tile: (-tile.k, tile.n > tokens, -tile.m * tile.n))
 
 
-def _matvec(problem: Matmul, caps: Caps) -> Iterator[Choice]:
+def _matvec(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
     tokens = min(_power_of_two(problem.m), 4)
     for groups in (16, 8, 4):
         if groups == 4 or groups < 2 * _k_tiles(problem, 4):
             yield Choice(MatVec(tokens, 16, rows=2, k_groups=groups))
 
 
-def _packed(problem: Matmul, caps: Caps) -> Iterator[Choice]:
+def _packed(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
     if problem.m > 64 and problem.w.n > 64:
         yield _with_splits(Packed(128, 128, tokens=8, rows=8), problem, 2 * processors(caps))
     kernel = Packed(64, 64, tokens=8, rows=4) if problem.m > 32 else Packed(32, 64, 4, 4)
     yield _with_splits(kernel, problem, 4 * processors(caps))
 
 
-def _matvec_int8(problem: Matmul, caps: Caps) -> Iterator[Choice]:
+def _matvec_int8(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
     tokens = min(_power_of_two(problem.m), 8)
     for groups in (16, 8, 4)[tokens > 4 :]:
         if groups == 4 or groups < 2 * _k_tiles(problem, 4):
             yield Choice(MatVecInt8(tokens, 16, rows=2, k_groups=groups))
 
 
-def _packed_int8(problem: Matmul, caps: Caps) -> Iterator[Choice]:
+def _packed_int8(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
     if problem.m > 32 and problem.w.n > 128 and caps.kind != "cpu":
         yield _with_splits(PackedInt8(64, 256, tokens=8), problem, processors(caps))
     few = problem.m <= 16 or caps.kind == "cpu"
@@ -163,7 +131,7 @@ def fragment_config(name: str, key: tuple[int, ...], caps: Caps) -> OnePass | Fe
 
 
 def fragment_times(
-    kernel: OnePass | FewRows | Direct, cost: Cost, problem: Matmul, caps: Caps
+    kernel: OnePass | FewRows | Direct, cost: Cost, problem: QuantizedMatmul, caps: Caps
 ) -> dict[int, float]:
     """The modelled nanoseconds under each split of K that suits."""
     k_tile = 8 * len(FORMATS[problem.w.format].octets) * (kernel.lanes if kernel.tile.orders else 1)
@@ -176,7 +144,7 @@ def fragment_times(
     }
 
 
-def _on_fragments(name: str, problem: Matmul, caps: Caps) -> dict[Choice, float]:
+def _on_fragments(name: str, problem: QuantizedMatmul, caps: Caps) -> dict[Choice, float]:
     """A kernel's configs and their modelled times, fastest first."""
     costs = {fragment_config(name, key, caps): it for key, it in FRAGMENT_KERNELS[name][1].items()}
     return by_time(
@@ -188,7 +156,7 @@ def _on_fragments(name: str, problem: Matmul, caps: Caps) -> dict[Choice, float]
     )
 
 
-def _staged(problem: Matmul, caps: Caps) -> Iterator[Choice]:
+def _staged(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
     """128 × 128 × 32 on 2 × 2 subgroups with one buffer is the best published for AMD's gfx1151."""
     assert caps.subgroup_size
     for tile in tiles_for(caps, problem.m):
@@ -200,7 +168,7 @@ def _staged(problem: Matmul, caps: Caps) -> Iterator[Choice]:
                 yield _with_splits(kernel, problem, 2 * processors(caps))
 
 
-CANDIDATES: dict[str, Callable[[Matmul, Caps], Iterable[Choice]]] = {
+CANDIDATES: dict[str, Callable[[QuantizedMatmul, Caps], Iterable[Choice]]] = {
     "matvec": _matvec,
     **{name: partial(_on_fragments, name) for name in FRAGMENT_KERNELS},
     "staged": _staged,

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from anygemm.core.caps import Caps
 from anygemm.core.errors import SizeError
-from anygemm.core.ops.matmul import Matmul, Strided
+from anygemm.core.ops.matmul import QuantizedMatmul, Strided
 from anygemm.core.plan import Dispatch, Extent
 from anygemm.formats import FORMATS
 from anygemm.kernels.matmul.add_splits import AddSplits
@@ -15,17 +15,19 @@ from anygemm.kernels.matmul.parts.output import Output
 from anygemm.kernels.matmul.parts.weights import k_tile_count, slab_params
 from anygemm.layouts import find_packing
 from anygemm.planner.cutting import MOST_SCRATCH_BYTES, most_rows, window
-from anygemm.planner.matmul.quantized_rules import Choice, prepare_shader, submission_work
+from anygemm.planner.devices import submission_work
+from anygemm.planner.family import Choice
+from anygemm.planner.matmul.quantized_rules import prepare_shader
 
 
 def _lies_in_fours(operand: Strided) -> bool:
     return operand.column_stride == 1 and not (operand.offset % 4 or operand.row_stride % 4)
 
 
-class Schedule:
+class QuantizedSchedule:
     """Tokens go in chunks. Each chunk is prepared once, then multiplied by every slab."""
 
-    def __init__(self, problem: Matmul, caps: Caps, choice: Choice) -> None:
+    def __init__(self, problem: QuantizedMatmul, caps: Caps, choice: Choice) -> None:
         assert isinstance(choice.kernel, Kernel)
         self._problem, self._caps, self._kernel = problem, caps, choice.kernel
         w, x = problem.w, problem.x

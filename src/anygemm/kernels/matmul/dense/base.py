@@ -4,7 +4,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from anygemm.kernels.matmul.base import Config
+from anygemm.kernels.matmul.base import MatmulConfig
 from anygemm.kernels.matmul.dense.chunks import ChunkAccess, DenseReader
 from anygemm.kernels.matmul.dense.patches import PatchAccess, PatchReader
 from anygemm.kernels.matmul.parts.batch import BatchPlace
@@ -23,7 +23,7 @@ class DenseOperands:
 
 
 @dataclass(frozen=True)
-class DenseKernel(Config):
+class DenseKernel(MatmulConfig):
     """The grid is (token blocks, row blocks, batch × splits)."""
 
     chunk: ClassVar[int] = 4  # elements in one load

@@ -4,9 +4,6 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from anygemm.kernels.elementwise.functions import FUNCTIONS
-from anygemm.lang import Value, f32, i32, typed, u32
-
 
 @dataclass(frozen=True)
 class Read:
@@ -46,11 +43,3 @@ def with_sources(term: Term, replace: Callable[[Any], Hashable]) -> Term:
     if isinstance(term, Call):
         return Call(term.function, tuple(with_sources(it, replace) for it in term.arguments))
     return Read(replace(term.source)) if isinstance(term, Read) else term
-
-
-def evaluate(term: Term, read: Callable[[Any], Value]) -> Value:
-    if isinstance(term, Call):
-        return FUNCTIONS[term.function](*(evaluate(it, read) for it in term.arguments))
-    if isinstance(term, Read):
-        return read(term.source)
-    return typed(term.bits, u32).bitcast(f32 if term.is_float else i32)

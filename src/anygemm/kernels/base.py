@@ -1,0 +1,34 @@
+"""What every kernel's config record provides."""
+
+from dataclasses import dataclass, fields
+from typing import ClassVar
+
+from anygemm.core.caps import Caps, MatrixTile
+from anygemm.core.op import Precision
+
+
+@dataclass(frozen=True)
+class Config:
+    """Its fields are what the planner or the tuner chooses."""
+
+    name: ClassVar[str]
+    """Also the name of the shader that does its work."""
+    precision: ClassVar[Precision] = "f32"  # the tightest that it serves
+    is_plain: ClassVar[bool] = False
+    """It needs no optional feature, so it is the fallback, and is not checked on first use."""
+
+    @classmethod
+    def title(cls) -> str:
+        """Unlike the name, it is unique among the kernels of all ops."""
+        return cls.name
+
+    def refusal(self, caps: Caps) -> str | None:
+        """Why it cannot run on a device, if it cannot."""
+        return None
+
+    def describe(self) -> dict[str, int | str]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {
+            name: f"{value.m}x{value.n}x{value.k}" if isinstance(value, MatrixTile) else value
+            for name, value in values.items()
+        }

@@ -1,0 +1,26 @@
+"""Every op's family. A new op is a line here."""
+
+from typing import Any
+
+from anygemm.core.op import Op
+from anygemm.core.ops.elementwise import Elementwise, Gather, Pool, Rowwise
+from anygemm.core.ops.embedding import Embedding
+from anygemm.core.ops.matmul import Convolution, DenseMatmul, QuantizedMatmul
+from anygemm.planner import elementwise, embedding
+from anygemm.planner.family import Family, OneKernel
+from anygemm.planner.matmul.families import Convolutions, DenseProducts, QuantizedProducts
+
+FAMILIES: dict[type[Op], Family[Any]] = {
+    QuantizedMatmul: QuantizedProducts(),
+    DenseMatmul: DenseProducts(),
+    Convolution: Convolutions(),
+    Embedding: OneKernel("embedding", embedding.plan_embedding),
+    Elementwise: OneKernel("elementwise", elementwise.plan_elementwise),
+    Rowwise: OneKernel("rows", elementwise.plan_rows),
+    Gather: OneKernel("gather", elementwise.plan_gather),
+    Pool: OneKernel("pool", elementwise.plan_pool),
+}
+
+
+def family_of(op: Op) -> Family[Any]:
+    return FAMILIES[type(op)]

@@ -1,0 +1,119 @@
+"""Products as the planner sees them: by stored weights, by dense operands, and convolutions."""
+
+from collections.abc import Iterable
+from math import prod
+from typing import TypeVar, get_args
+
+from anygemm.core.caps import Caps
+from anygemm.core.op import Precision
+from anygemm.core.ops.matmul import ITEM_BYTES, DenseMatmul, Matmul, QuantizedMatmul, Strided
+from anygemm.formats import FORMATS
+from anygemm.kernels import CONVOLUTION_KERNELS, DENSE_KERNELS, KERNELS
+from anygemm.kernels.matmul.base import Kernel, MatmulConfig, OnMatrixCores
+from anygemm.planner.family import Bucket, Choice, Family
+from anygemm.planner.matmul import dense_rules, quantized_rules
+from anygemm.planner.matmul.dense_schedule import DenseSchedule
+from anygemm.planner.matmul.quantized_schedule import QuantizedSchedule
+
+_PRECISIONS = get_args(Precision)  # tightest first
+
+Product = TypeVar("Product", bound=Matmul)
+
+
+class _Products(Family[Product]):
+    def asked(self, op: Product) -> str | None:
+        return op.kernel
+
+    def kernel_refusal(self, name: str, op: Product, caps: Caps) -> str | None:
+        kernel = self.kernels[name]
+        if issubclass(kernel, OnMatrixCores) and not caps.tiles:
+            return "the device has no cooperative matrices, or they are disabled"
+        if _PRECISIONS.index(kernel.precision) > _PRECISIONS.index(op.precision):
+            return f"it rounds operands to {kernel.precision}, and the precision is {op.precision}"
+        return None
+
+    def config_refusal(self, config: MatmulConfig, op: Product, caps: Caps) -> str | None:
+        if (
+            min(config.block_m, config.invocations) < 1
+            or config.block_n < quantized_rules.LEAST_BLOCK_N
+        ):
+            return config.refusal(caps) or "its block is too small"
+        return config.refusal(caps)
+
+    def bucket(self, op: Product) -> Bucket:
+        return Bucket(
+            op.w.format,
+            self._layout(op),
+            op.precision,
+            f"{op.x.dtype} {_lie(op.x, [axis.x for axis in op.batch])}",
+            f"{op.y.dtype} {_lie(op.y, [axis.y for axis in op.batch])}",
+            prod(axis.size for axis in op.batch),
+            op.m if op.m < 8 else -(-op.m // 8) * 8,
+            -(-op.w.n // 16) * 16,
+            -(-op.w.k // 32) * 32,
+        )
+
+    def _layout(self, op: Product) -> str:
+        return op.w.layout
+
+
+class QuantizedProducts(_Products[QuantizedMatmul]):
+    kernels = KERNELS
+
+    def ranking(self, op: QuantizedMatmul, caps: Caps) -> dict[str, str]:
+        return quantized_rules.ranking(op, caps)
+
+    def candidates(self, name: str, op: QuantizedMatmul, caps: Caps) -> Iterable[Choice]:
+        return quantized_rules.CANDIDATES[name](op, caps)
+
+    def schedule(self, op: QuantizedMatmul, caps: Caps, choice: Choice) -> QuantizedSchedule:
+        return QuantizedSchedule(op, caps, choice)
+
+    def kernel_refusal(self, name: str, op: QuantizedMatmul, caps: Caps) -> str | None:
+        if not op.w.k and name != "matvec":
+            return "K is 0"
+        return super().kernel_refusal(name, op, caps)
+
+    def config_refusal(self, config: MatmulConfig, op: QuantizedMatmul, caps: Caps) -> str | None:
+        assert isinstance(config, Kernel)
+        why = super().config_refusal(config, op, caps)
+        return why or config.refusal_for(FORMATS[op.w.format], caps)
+
+
+class DenseProducts(_Products[DenseMatmul]):
+    kernels = DENSE_KERNELS
+
+    def ranking(self, op: DenseMatmul, caps: Caps) -> dict[str, str]:
+        return dense_rules.ranking(op, caps)
+
+    def candidates(self, name: str, op: DenseMatmul, caps: Caps) -> Iterable[Choice]:
+        return dense_rules.CANDIDATES[name](op, caps)
+
+    def schedule(self, op: DenseMatmul, caps: Caps, choice: Choice) -> DenseSchedule:
+        return DenseSchedule(op, caps, choice)
+
+    def kernel_refusal(self, name: str, op: DenseMatmul, caps: Caps) -> str | None:
+        if why := super().kernel_refusal(name, op, caps):
+            return why
+        if self.kernels[name].precision == "f16" and (op.x.dtype, op.w.format) != ("f16", "F16"):
+            return "it takes only f16 operands"
+        return None
+
+    def _layout(self, op: DenseMatmul) -> str:
+        return _lie(op.w.at, [axis.w for axis in op.batch])
+
+
+class Convolutions(DenseProducts):
+    kernels = CONVOLUTION_KERNELS
+
+    def _layout(self, op: DenseMatmul) -> str:
+        return op.w.layout
+
+
+def _lie(at: Strided, batch_strides: list[int]) -> str:
+    """What decides how wide an operand's loads and stores can be."""
+    if 1 not in (at.row_stride, at.column_stride):
+        return "scattered"
+    order, step = ("row", at.row_stride) if at.column_stride == 1 else ("column", at.column_stride)
+    aligned = not any(it * ITEM_BYTES[at.dtype] % 16 for it in (at.offset, step, *batch_strides))
+    return f"{order}-major" if aligned else f"{order}-major unaligned"

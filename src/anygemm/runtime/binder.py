@@ -1,0 +1,103 @@
+"""A back end under its lock, with its memory and pipelines. It knows dispatches, and no op."""
+
+import threading
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+
+from anygemm.backends.base import Backend, Binding, Bytes, Launch, Pipeline
+from anygemm.core.caps import Caps
+from anygemm.core.errors import DeviceError, DeviceLostError
+from anygemm.core.plan import Dispatch, Shader
+from anygemm.lang.builder import ZERO_PARAM
+from anygemm.runtime import forks
+from anygemm.runtime.pool import Allocation, Pool
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A pipeline, and the order in which it takes its buffers and parameters."""
+
+    pipeline: Pipeline
+    buffers: tuple[str, ...]
+    params: tuple[str, ...]
+
+
+class Binder:
+    """`with binder:` takes the lock, and must surround every use of `backend` and `pool`."""
+
+    def __init__(self, backend: Backend, caps: Caps) -> None:
+        self.backend, self.caps, self.pool = backend, caps, Pool(backend)
+        self.closed = False
+        self.compiled: dict[Shader, Compiled] = {}
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        forks.refuse_child(self.caps)
+        self._lock.acquire()
+        if self.closed:
+            self._lock.release()
+            raise DeviceError(
+                f"{self.caps.name} was closed or lost, and its tensors, weights and recordings "
+                "with it. Make them again; the device reopens by itself."
+            )
+
+    def __exit__(self, _type: object, error: BaseException | None, _trace: object) -> None:
+        try:
+            if isinstance(error, DeviceLostError):
+                self.close()
+        finally:
+            self._lock.release()
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+            self.compiled.clear()
+            self.backend.close()
+
+    def allocate(self, nbytes: int) -> Allocation:
+        with self:
+            return self.pool.take(nbytes)
+
+    def upload(self, data: Bytes) -> Allocation:
+        with self:
+            memory = self.pool.take(data.nbytes)
+            if data.nbytes:
+                self.backend.write(memory.buffer, 0, data)
+            return memory
+
+    def compile(self, shader: Shader) -> Compiled:
+        if shader not in self.compiled:
+            program = shader.program()
+            names = tuple(slot.name for slot in program.buffers)
+            self.compiled[shader] = Compiled(self.backend.compile(program), names, program.params)
+        return self.compiled[shader]
+
+    def compile_ahead(self, shaders: Iterable[Shader]) -> None:
+        """On all cores. A shader that the driver refuses raises again when it is used."""
+
+        def build(shader: Shader) -> None:
+            with suppress(DeviceError):
+                self.compile(shader)
+
+        threads = ThreadPoolExecutor()
+        try:
+            list(threads.map(build, dict.fromkeys(it for it in shaders if it not in self.compiled)))
+        finally:
+            threads.shutdown(cancel_futures=True)  # Ctrl-C waits only for those that have begun
+
+    def bind(
+        self, dispatches: Iterable[Dispatch], operands: Mapping[str, Allocation]
+    ) -> list[Launch]:
+        launches = []
+        for dispatch in dispatches:
+            compiled = self.compile(dispatch.shader)
+            extents = [dispatch.buffers[name] for name in compiled.buffers]
+            bindings = [
+                Binding(operands[name].buffer, offset, size) for name, offset, size in extents
+            ]
+            given = {**dispatch.params, ZERO_PARAM: 0}
+            params = [given[name] & 0xFFFFFFFF for name in compiled.params]
+            launches.append(self.backend.bind(compiled.pipeline, bindings, params, dispatch.grid))
+        return launches
