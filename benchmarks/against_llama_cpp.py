@@ -19,8 +19,8 @@ from statistics import geometric_mean
 import numpy as np
 
 import anygemm as ag
-from anygemm.bench.timing import WARM_UP, Timer, median_seconds
 from anygemm.bench.workload import Matrix, Workload
+from anygemm.measure.timing import WARM_UP, Timer, median_seconds
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.suites import ALL_TOKENS, LAYER, SUITES, Case, suite
 from benchmarks.turns import Turns, shared_out

@@ -18,8 +18,8 @@ import numpy as np
 
 import anygemm as ag
 from anygemm.bench.model import Test, parse_tests, time_model
-from anygemm.bench.timing import WARM_UP
 from anygemm.llm.network import Network
+from anygemm.measure.timing import WARM_UP
 from tests.llm.reference import Reference, worst_error
 
 TESTS = "pp128,pp512,pp2048,tg128,tg128x8@128,tg128@8192"

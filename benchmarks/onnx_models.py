@@ -20,7 +20,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from anygemm.bench.graph import made_up_feeds
-from anygemm.bench.timing import median_seconds
+from anygemm.measure.timing import median_seconds
 from anygemm.onnx import InferenceSession
 
 Feeds = dict[str, NDArray]

@@ -16,10 +16,10 @@ import numpy as np
 
 import anygemm as ag
 from anygemm.bench.measure import random_matrix
-from anygemm.bench.timing import WARM_UP, median_seconds
 from anygemm.bench.workload import Workload
 from anygemm.kernels import KERNELS
 from anygemm.kernels.matmul.base import MatrixKernel
+from anygemm.measure.timing import WARM_UP, median_seconds
 from anygemm.planner.choose import plan_choice
 from anygemm.planner.family import Choice
 from benchmarks.turns import Turns, shared_out

@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import anygemm as ag
-from anygemm.bench.clocks import Clocks
-from anygemm.bench.suite import is_gpu
+from anygemm.measure.timing import Stopwatch, is_gpu
 from benchmarks.dense.cases import (
     CHOSEN,
     DTYPES,
@@ -81,7 +80,7 @@ def main() -> None:
 
     devices = {name: ag.device(name) for name in args.devices}
     on_gpu = all(is_gpu(device) for device in devices.values())
-    clocks, cells = Clocks(on_gpu, rounds=args.rounds), []
+    clocks, cells = Stopwatch(on_gpu, rounds=args.rounds), []
     report: dict[str, Any] = {
         "version": 1,
         "devices": {name: device.name for name, device in devices.items()},

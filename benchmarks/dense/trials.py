@@ -16,12 +16,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 import anygemm as ag
-from anygemm.bench.clocks import Clocks
-from anygemm.bench.timing import Timer
 from anygemm.bench.workload import Matrix, Workload
 from anygemm.core.errors import KernelError
 from anygemm.core.op import ERROR_BOUNDS
 from anygemm.core.views import View
+from anygemm.measure.timing import Stopwatch, Timer
 from anygemm.runtime.recording import Recording
 from benchmarks.against_llama_cpp import after, fair_peer, lead_ins, wall_seconds
 from benchmarks.dense.cases import (
@@ -196,7 +195,7 @@ def onnx_trials(
     yield trial("Conv, channels last", last, lambda y: y.reshape(case.n, case.m).T)
 
 
-def time_trials(trials: Sequence[Trial], clocks: Clocks) -> list[Cell]:
+def time_trials(trials: Sequence[Trial], clocks: Stopwatch) -> list[Cell]:
     samples = clocks.samples([trial.timer for trial in trials])
     for trial, readings in zip(trials, samples, strict=True):
         trial.cell.seconds = median(readings)
@@ -208,7 +207,7 @@ def time_cases(
     cases: Sequence[Case],
     devices: dict[str, ag.Device],
     peer: "OnnxRuntime | None",
-    clocks: Clocks,
+    clocks: Stopwatch,
     args: argparse.Namespace,
 ) -> Iterator[Cell]:
     pools = [Operands(dtype, cases, devices, args.kernels) for dtype in args.dtypes]
@@ -235,7 +234,11 @@ def time_cases(
 
 
 def time_layers(
-    cases: Sequence[Case], device: ag.Device, libraries: str, clocks: Clocks, report: dict[str, Any]
+    cases: Sequence[Case],
+    device: ag.Device,
+    libraries: str,
+    clocks: Stopwatch,
+    report: dict[str, Any],
 ) -> Iterator[Cell]:
     """An f16 weight, cold, by the method of against_llama_cpp.py: all by the wall clock.
 

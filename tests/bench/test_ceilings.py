@@ -6,10 +6,10 @@ import pytest
 import anygemm as ag
 from anygemm.bench import ceilings
 from anygemm.bench.ceilings import ceiling_trials, measure_ceiling
-from anygemm.bench.clocks import Clocks
 from anygemm.core.errors import OutOfMemoryError
 from anygemm.kernels.ceilings.fma import FmaCeiling
 from anygemm.kernels.ceilings.matrix import MatrixCeiling
+from anygemm.measure.timing import Stopwatch
 from tests import oracle
 from tests.kernels.test_products import validate
 
@@ -17,7 +17,7 @@ KINDS = "matrix", "fma", "read"
 
 
 def measured(engine, kind):
-    return measure_ceiling(engine, kind, ceiling_trials(engine)[kind], Clocks(on_gpu=False))
+    return measure_ceiling(engine, kind, ceiling_trials(engine)[kind], Stopwatch(on_gpu=False))
 
 
 @pytest.mark.parametrize("profile", ["nvidia", "rdna3", "arc", "minimal"])
@@ -78,7 +78,7 @@ def test_the_fastest_right_shape_wins_at_a_length_of_milliseconds():
 
     engine = oracle.simulated("minimal", kind="discrete")._engine()
     trials = [Fake(4e-6, True), Fake(1e-6, False), Fake(2e-6, True)]
-    clocks = Clocks(True, iter(range(1000)).__next__)
+    clocks = Stopwatch(True, warm_up=0)
     assert measure_ceiling(engine, "fma", trials, clocks).per_second == pytest.approx(1000 / 2e-6)
     assert all(trial.seconds == pytest.approx(3e-3) for trial in trials)
 

@@ -1,8 +1,8 @@
 """Tuning by a clock that the test sets: only the checks really run."""
 
 import anygemm as ag
+from anygemm.measure.timing import Clock
 from anygemm.tuner.subjects import gather
-from anygemm.tuner.timing import Clock
 from anygemm.tuner.tuning_run import TuningRun
 from tests.oracle import Sample, gaussian
 
@@ -17,8 +17,8 @@ class FakeClock(Clock):
         return self.elapsed
 
     def time(self, run):
-        seconds = self.cost(run.plan) * run.count / 1000
-        self.elapsed += seconds
+        seconds = self.cost(run.plan) / 1000
+        self.elapsed += seconds * run.count
         self.timed.append(run.plan)
         return seconds
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import anygemm as ag
+from anygemm.measure.timing import Clock
 from anygemm.runtime import discovery
 from anygemm.tuner import tuning_run
-from anygemm.tuner.timing import Clock
 from tests.oracle import Sample, assert_close, gaussian
 from tests.tuner.fakes import FakeClock, favouring, pair
 

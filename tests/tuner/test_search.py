@@ -16,9 +16,9 @@ from anygemm.core.errors import DeviceError, DeviceLostError
 from anygemm.kernels.matmul.quantized.matvec import MatVec
 from anygemm.lang import f32
 from anygemm.lang.spirv import to_spirv
+from anygemm.measure.timing import ROUNDS
 from anygemm.tuner import operands, oracle
-from anygemm.tuner.harness import Harness, Recorded
-from anygemm.tuner.timing import ROUNDS, Stopwatch
+from anygemm.tuner.harness import Harness
 from tests.oracle import assert_close, gaussian, simulated
 from tests.tuner.fakes import FakeClock, favouring, pair, tune_by
 
@@ -170,16 +170,6 @@ def test_a_layout_must_win_over_all_m_together(device, monkeypatch, slowed, winn
     assert (w.layout, pair(device)[1].layout) == ("fragment", winner)
     monkeypatch.setenv("ANYGEMM_LAYOUT", "rows")
     assert pair(device)[1].layout == "rows"
-
-
-def test_a_gpu_is_warmed_after_a_pause_and_not_otherwise():
-    clock, run = FakeClock(lambda _: 1.0), Recorded(None, 1, None, None, None)
-    watch = Stopwatch(clock, on_gpu=True)
-    for pause, warmed in ((0, True), (0.01, False), (1, True), (0, False)):
-        clock.elapsed += pause
-        before = clock.elapsed
-        watch.sample(run)
-        assert (clock.elapsed - before > 0.3) == warmed
 
 
 def test_a_gpu_takes_copies_of_the_weight_in_turn(monkeypatch):

@@ -13,14 +13,13 @@ from statistics import median
 import numpy as np
 
 from anygemm.backends.base import Bytes
-from anygemm.bench.clocks import Clocks
-from anygemm.bench.timing import Timer
 from anygemm.core.caps import Caps
 from anygemm.core.errors import DeviceError, DeviceLostError, OutOfMemoryError
 from anygemm.core.plan import Dispatch, Extent, Shader
 from anygemm.kernels.ceilings.fma import FmaCeiling
 from anygemm.kernels.ceilings.matrix import MatrixCeiling
 from anygemm.kernels.ceilings.read import ReadCeiling
+from anygemm.measure.timing import Stopwatch, Timer
 from anygemm.planner.devices import processors
 from anygemm.runtime.engine import Engine
 from anygemm.runtime.pool import Allocation
@@ -163,31 +162,35 @@ def ceiling_trials(engine: Engine) -> dict[str, list[Trial]]:
     return {kind: found if on_gpu else found[:1] for kind, found in trials.items()}
 
 
-def measure_ceiling(engine: Engine, kind: str, trials: Sequence[Trial], clocks: Clocks) -> Ceiling:
+def measure_ceiling(
+    engine: Engine, kind: str, trials: Sequence[Trial], stopwatch: Stopwatch
+) -> Ceiling:
     if not trials:
         return Ceiling(kind, None, "The device has no cooperative matrices, or they are disabled.")
     try:
-        return _race(engine, kind, trials, clocks)
+        return _race(engine, kind, trials, stopwatch)
     except DeviceLostError:
         raise
     except (DeviceError, OutOfMemoryError) as error:
         return Ceiling(kind, None, str(error))
 
 
-def _race(engine: Engine, kind: str, trials: Sequence[Trial], clocks: Clocks) -> Ceiling:
+def _race(engine: Engine, kind: str, trials: Sequence[Trial], stopwatch: Stopwatch) -> Ceiling:
     found = engine.allocate(max(trial.found_bytes for trial in trials))
     lengths = dict.fromkeys(trials, 2)
     # Runs start short, for a slow GPU's watchdog. Only long ones warm the clocks, after which
     # their length is set again.
     for _ in range(0 if engine.caps.kind == "simulated" else 3):
         lengths = {it: it.suited(n, it.timer(found, n)()) for it, n in lengths.items()}
-    samples = clocks.samples([trial.timer(found, lengths[trial]) for trial in trials])
+    samples = stopwatch.samples([trial.timer(found, lengths[trial]) for trial in trials])
     seconds = dict(zip(trials, map(median, samples), strict=True))
     for trial in sorted(trials, key=lambda it: seconds[it] / (it.amount * lengths[it])):
-        length = trial.suited(lengths[trial], seconds[trial]) if clocks.on_gpu else lengths[trial]
+        length = (
+            trial.suited(lengths[trial], seconds[trial]) if stopwatch.on_gpu else lengths[trial]
+        )
         with engine:  # all ones are NaN
             engine.backend.write(found.buffer, 0, np.full(trial.found_bytes, 0xFF, np.uint8))
-        taken = median(*clocks.samples([trial.timer(found, length)]))
+        taken = median(*stopwatch.samples([trial.timer(found, length)]))
         if taken and trial.is_right(engine.download(found, 0, trial.found_bytes), length):
             return Ceiling(kind, trial.amount * length / taken, str(trial))
     return Ceiling(kind, None, "Every shape gave a wrong result, or took no time by the clock.")

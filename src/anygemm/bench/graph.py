@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anygemm.bench.clocks import Clocks
-from anygemm.bench.suite import is_gpu
 from anygemm.core.errors import ArgumentError
 from anygemm.core.op import Array
+from anygemm.measure.timing import Stopwatch, is_gpu
 from anygemm.onnx import InferenceSession, NodeArg
 from anygemm.runtime.recording import Recording
 
@@ -62,12 +61,12 @@ def time_graph(session: InferenceSession, feeds: Mapping[str, Array], profile: b
 
     host_to_host()
     recorded, _ = session._prepared(session.get_outputs(), feeds)
-    clocks = Clocks(is_gpu(session.device))
-    whole, on_device = map(median, clocks.samples([host_to_host, recorded.recording._time]))
+    stopwatch = Stopwatch(is_gpu(session.device))
+    whole, on_device = map(median, stopwatch.samples([host_to_host, recorded.recording._time]))
     steps = []
     for step in recorded.steps if profile else ():
         alone = recorded.record([step])
-        (samples,) = clocks.samples([alone._time])
+        (samples,) = stopwatch.samples([alone._time])
         shape = step.out.view.shape
         steps.append(StepTime(step.labels, step.kind, shape, _dispatches(alone), median(samples)))
     return GraphTime(whole, on_device, _dispatches(recorded.recording), recorded.nbytes, steps)

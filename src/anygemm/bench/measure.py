@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anygemm.bench.timing import median_seconds
 from anygemm.bench.workload import Matrix, Workload
 from anygemm.core.op import ERROR_BOUNDS
 from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Plan
 from anygemm.formats import find_format
+from anygemm.measure.timing import Stopwatch
 from anygemm.ops.linear import explain
 from anygemm.runtime.device import Device
 
@@ -52,7 +52,7 @@ def measure(
     timer = work.record(kernel=kernel, precision=precision)._time
     # Only now, since recording may have set a kernel aside.
     plan = explain(work.inputs[0], matrix.copies[0], kernel=kernel, precision=precision)
-    (total,) = median_seconds([timer]) if matrix.on_gpu else median_seconds([timer], 0.0, 3)
+    (total,) = Stopwatch(matrix.on_gpu).medians([timer])
     return Measurement(plan, matrix.raw.nbytes, total / work.count, work.error(work.output.numpy()))
 
 

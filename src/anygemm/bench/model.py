@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from anygemm.backends.base import Launch
-from anygemm.bench.suite import Progress, is_gpu
-from anygemm.bench.timing import WARM_UP, median_seconds
+from anygemm.bench.suite import Progress
 from anygemm.core.errors import ArgumentError
 from anygemm.gguf_file.file import GgufFile
 from anygemm.llm.network import Network
+from anygemm.measure.timing import WARM_UP, is_gpu, median_seconds
 from anygemm.runtime.device import Device
 
 USUAL_TESTS = "pp128,pp256,pp512,pp1024,pp2048,tg32,tg64,tg128,tg256,tg512"

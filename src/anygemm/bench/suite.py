@@ -11,6 +11,7 @@ from anygemm.bench.workload import Matrix
 from anygemm.core.errors import ArgumentError, KernelError, OutOfMemoryError, SizeError
 from anygemm.formats import FORMATS, find_format
 from anygemm.gguf_file import GgufFile, TensorInfo
+from anygemm.measure.timing import is_gpu
 from anygemm.runtime.device import Device
 
 Progress = Callable[[str], None]
@@ -55,10 +56,6 @@ class Skipped:
     case: Case
     m: int | None  # None if it is skipped for every M
     reason: str
-
-
-def is_gpu(device: Device) -> bool:
-    return device.kind not in ("cpu", "simulated")
 
 
 def default_sizes(device: Device) -> Sizes:

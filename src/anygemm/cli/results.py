@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from anygemm.bench.measure import Measurement
-from anygemm.bench.suite import is_gpu
 from anygemm.cli.explain import product_record
 from anygemm.cli.output import print_text, tell
 from anygemm.core.errors import Error
+from anygemm.measure.timing import is_gpu
 from anygemm.runtime.device import Device
 
 

@@ -9,6 +9,7 @@ from anygemm.backends.base import Launch, Replay
 from anygemm.core.op import Stored
 from anygemm.core.ops.matmul import DTYPES, Matmul
 from anygemm.core.plan import Plan
+from anygemm.measure.timing import TICK
 from anygemm.runtime.device import Device
 from anygemm.runtime.engine import Capture, Engine
 from anygemm.runtime.pool import Allocation
@@ -28,6 +29,11 @@ class Recorded:
     engine: Engine
     replay: Replay
     scratch: Allocation  # kept out of the pool
+
+    def __call__(self) -> float:
+        """Run them, and give the seconds for one by the device's clock."""
+        with self.engine:
+            return max(self.engine.backend.time(self.replay), TICK) / self.count
 
 
 class Harness:

@@ -9,6 +9,7 @@ from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Plan
 from anygemm.formats import FORMATS
 from anygemm.layouts import LAYOUTS
+from anygemm.measure.timing import Stopwatch, beats
 from anygemm.planner.choose import choice_refusal, plan_choice
 from anygemm.planner.storage import plan_storage
 from anygemm.planner.table import Shape, Table
@@ -17,7 +18,6 @@ from anygemm.tuner.operands import RandomWeight
 from anygemm.tuner.outcome import TunedLayout
 from anygemm.tuner.pipelines import Pipelines
 from anygemm.tuner.search import Search
-from anygemm.tuner.timing import Stopwatch, beats
 
 _MOST_LOSS = 1.1  # at any one M
 
@@ -68,7 +68,7 @@ class LayoutContest:
             if stopwatch.now() > deadline:
                 return None
             runs = [search.harness.record(plans[at], search.count) for plans in self.plans.values()]
-            for own, timed in zip(samples.values(), stopwatch.in_turn(runs), strict=True):
+            for own, timed in zip(samples.values(), stopwatch.samples(runs), strict=True):
                 own.append(timed)
         overall = {
             layout: [geometric_mean(turn) for turn in zip(*own, strict=True)]

@@ -19,6 +19,7 @@ from anygemm.core.errors import (
 from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Plan
 from anygemm.kernels.matmul.base import MatmulConfig
+from anygemm.measure.timing import ROUNDS, Stopwatch, beats
 from anygemm.planner.choose import plan_choice
 from anygemm.planner.family import Choice
 from anygemm.planner.table import Entry
@@ -27,7 +28,6 @@ from anygemm.tuner.outcome import Tuned, title
 from anygemm.tuner.pipelines import Pipelines
 from anygemm.tuner.priors import Priors
 from anygemm.tuner.space import Space, in_turn
-from anygemm.tuner.timing import ROUNDS, Stopwatch, beats
 
 _FINALISTS = 2  # new ones in a round
 _LEAST_STEP = 1.01  # over a champion that has itself beaten the default
@@ -86,10 +86,10 @@ class Search:
         watch, plan = self._stopwatch, self.default.plan
         copies = len(self.harness.copies[self.problem.w.layout])
         rough = self.harness.record(
-            plan, watch.count_for(watch.as_is(self.harness.record(plan, 1)), copies)
+            plan, watch.repeats(watch.clock.time(self.harness.record(plan, 1)), copies)
         )
         seconds = watch.sample(rough)
-        self.count, self._seconds = watch.count_for(seconds, copies), (seconds, seconds)
+        self.count, self._seconds = watch.repeats(seconds, copies), (seconds, seconds)
 
     def outcome(self) -> Tuned:
         plans = self.default.plan, self.champion.plan
@@ -120,7 +120,7 @@ class Search:
     def race(self, candidates: Sequence[Candidate], deadline: float) -> int:
         """Time those that are compiled, and hold finals for the best. Gives how many were tried."""
         watch, tried = self._stopwatch, 0
-        finals = ROUNDS * 3 * self.count * self._seconds[0]
+        finals = (ROUNDS + 1) * 3 * self.count * self._seconds[0]
         control, challengers = 0.0, []
         for candidate in candidates:
             if watch.now() + finals > deadline:
@@ -192,7 +192,7 @@ class Search:
     def _hold_finals(self, finalists: Sequence[Candidate]) -> None:
         entrants = {it.choice: it for it in (self.default, self.champion, *finalists)}
         runs = [self.harness.record(it.plan, self.count) for it in entrants.values()]
-        samples = dict(zip(entrants, self._stopwatch.in_turn(runs), strict=True))
+        samples = dict(zip(entrants, self._stopwatch.samples(runs), strict=True))
         default, champion = samples[self.default.choice], samples[self.champion.choice]
         self._scores |= {choice: median(own) / median(default) for choice, own in samples.items()}
         winners = [

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 
-from anygemm.bench.suite import is_gpu
 from anygemm.core.errors import KernelError, OutOfMemoryError, SizeError, UnwritableFileError
 from anygemm.core.op import Stored
+from anygemm.measure.timing import ROUNDS, Clock, Stopwatch, is_gpu
 from anygemm.planner.family import Choice
 from anygemm.planner.table import Table, bucket_of
 from anygemm.runtime.device import Device
@@ -24,13 +24,13 @@ from anygemm.tuner.priors import load_priors
 from anygemm.tuner.search import Search
 from anygemm.tuner.space import in_turn
 from anygemm.tuner.subjects import Subject, in_batches
-from anygemm.tuner.timing import Clock, Stopwatch
 
 _NEW_FOR_A_THREAD = 3  # pipelines in a round
 _LEAST_NEW, _MOST_NEW = 2, 8  # for one problem: few, so that it moves on from a better base soon
 _COMPILING_SHARE = 0.7  # of the time left; the rest is for timing what was compiled
 _BEFORE_LAYOUTS = 0.75  # of a batch's time
 _PROGRESS_SECONDS = 1.0
+_WARM_UP = 0.4  # seconds: short, since every round pays it, and rivals are timed in turn
 _NO_TIME = "The time ran out. Give more seconds."
 
 
@@ -46,7 +46,7 @@ class TuningRun:
         self._engine.refuse_while_recording("Tuning")
         self._caps, self._on_gpu = self._engine.caps, is_gpu(device)
         self._priors = load_priors(self._caps, refuted)
-        self._stopwatch = Stopwatch(clock or Clock(), self._on_gpu)
+        self._stopwatch = Stopwatch(self._on_gpu, _WARM_UP, ROUNDS, clock or Clock())
         self._now = self._stopwatch.now
         self._pipelines = Pipelines(self._engine, self._priors.spill_statistics, self._now)
         self._searches: list[Search] = []  # of this batch

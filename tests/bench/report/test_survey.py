@@ -4,12 +4,13 @@ import itertools
 
 import pytest
 
-from anygemm.bench import clocks, workload
+from anygemm.bench import workload
 from anygemm.bench.dry_run import Setup
 from anygemm.bench.report import survey
 from anygemm.bench.report.sources import random_sources
 from anygemm.bench.suite import Sizes
 from anygemm.core.errors import DeviceError
+from anygemm.measure.timing import Stopwatch
 from tests import oracle
 
 LAYOUTS = "rows", "k_major"
@@ -39,7 +40,7 @@ class Gpu:
 
 @pytest.fixture
 def gpu(monkeypatch):
-    monkeypatch.setattr(clocks, "WARM_UP", 0)
+    monkeypatch.setattr(survey, "Stopwatch", lambda on_gpu: Stopwatch(on_gpu, warm_up=0))
     monkeypatch.setattr(workload, "_COLD_BYTES", 2500)  # three copies
     monkeypatch.setattr(survey, "default_sizes", lambda device: Sizes((1,), 1, 16, 256))
     monkeypatch.setattr(survey, "ceiling_trials", lambda engine: {})

@@ -1,27 +1,23 @@
 """One weight in several layouts, timed and checked on shared activations and one reference."""
 
 from collections.abc import Sequence
-from math import ceil
 from statistics import median
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from anygemm.bench.clocks import Clocks
 from anygemm.bench.dry_run import Setup
 from anygemm.bench.report.sources import Source
 from anygemm.bench.workload import Matrix, _spread
+from anygemm.measure.timing import TICK, Stopwatch, noise
 from anygemm.ops.arrays import asarray
 from anygemm.ops.linear import linear
 from anygemm.runtime.device import Device
 from anygemm.runtime.recording import Recording
 from anygemm.runtime.tensor import Tensor
 
-_RUN_SECONDS = 2e-3  # a submission's few microseconds vanish in it
-_MOST_PRODUCTS = 256
 _CHECKED_TOKENS, _CHECKED_ROWS = 32, 512
-_TICK = 1e-9  # what a clock that reads zero is taken to have read
 
 
 class Result(NamedTuple):
@@ -43,10 +39,10 @@ class Activations:
 class Products:
     """Holds cold copies of the weight for each layout that was uploaded."""
 
-    def __init__(self, source: Source, x: Activations, setup: Setup, clocks: Clocks) -> None:
+    def __init__(self, source: Source, x: Activations, setup: Setup, stopwatch: Stopwatch) -> None:
         import gguf  # slow to import
 
-        self._source, self._x, self._setup, self._clocks = source, x, setup, clocks
+        self._source, self._x, self._setup, self._stopwatch = source, x, setup, stopwatch
         self._raw, self._rows = source.raw(), _spread(source.n, _CHECKED_ROWS)
         self.weight_bytes = self._raw.nbytes
         kind = gguf.GGMLQuantizationType[source.format]
@@ -64,25 +60,23 @@ class Products:
         outputs = {layout: asarray(blank, device) for layout in layouts}
         count = self._count(m, layouts[0], outputs[layouts[0]])
         runs = [self._record(m, layout, y, count) for layout, y in outputs.items()]
-        samples = self._clocks.samples([run._time for run in runs])
+        samples = self._stopwatch.samples([run._time for run in runs])
         tokens = _spread(m, _CHECKED_TOKENS)
         with np.errstate(all="ignore"):
             x = self._x.on_host[(count - 1) % 2][tokens].astype(np.float64)
             expected = x @ self._reference.T
             errors = [self._error(y.numpy(), tokens, expected) for y in outputs.values()]
         return [
-            Result(max(median(readings) / count, _TICK), _noise(readings), error)
+            Result(max(median(readings) / count, TICK), noise(readings), error)
             for readings, error in zip(samples, errors, strict=True)
         ]
 
     def _count(self, m: int, layout: str, y: Tensor) -> int:
         """Products in a run: an even number, so that the last has other activations than this."""
-        if not self._clocks.on_gpu:
+        if not self._stopwatch.on_gpu:
             return 1
         one, copies = self._record(m, layout, y, 1), len(self._matrices[layout].copies)
-        wanted = min(ceil(_RUN_SECONDS / max(one._time(), _TICK)), _MOST_PRODUCTS)
-        # Whole rounds keep every copy cold. Beside a product as long as a run, that is no matter.
-        count = ceil(wanted / copies) * copies if wanted > 2 else wanted
+        count = self._stopwatch.repeats(one._time(), copies)
         return count + count % 2
 
     def _record(self, m: int, layout: str, y: Tensor, count: int) -> Recording:
@@ -101,8 +95,3 @@ class Products:
             return float("inf")
         difference = y[np.ix_(tokens, self._rows)] - expected
         return float(np.linalg.norm(difference) / (np.linalg.norm(expected) or 1.0))
-
-
-def _noise(readings: Sequence[float]) -> float:
-    inner = sorted(readings)[1:-1] if len(readings) > 3 else sorted(readings)
-    return (inner[-1] - inner[0]) / 2 / max(median(readings), _TICK)

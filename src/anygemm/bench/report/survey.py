@@ -7,12 +7,11 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from anygemm.bench.ceilings import ceiling_trials, measure_ceiling
-from anygemm.bench.clocks import Clocks
 from anygemm.bench.dry_run import Setup, plan_product
 from anygemm.bench.report.products import Activations, Products, Result
 from anygemm.bench.report.records import Cell, Hardware, Reading, Report, Skip
 from anygemm.bench.report.sources import Source, random_source
-from anygemm.bench.suite import Progress, default_sizes, is_gpu
+from anygemm.bench.suite import Progress, default_sizes
 from anygemm.core.caps import Caps
 from anygemm.core.errors import ArgumentError, DeviceLostError, Error
 from anygemm.core.op import ERROR_BOUNDS
@@ -23,6 +22,7 @@ from anygemm.formats import FORMATS, find_format
 from anygemm.kernels import KERNELS
 from anygemm.kernels.matmul.base import OnMatrixCores
 from anygemm.layouts import find_packing
+from anygemm.measure.timing import Stopwatch, is_gpu
 from anygemm.planner.storage import plan_upload
 from anygemm.runtime.device import Device
 
@@ -52,7 +52,7 @@ class Survey:
         model: str | None = None,
     ) -> None:
         """Plans every cell, and raises if none can run."""
-        self._setup, self._clocks = setup, Clocks(is_gpu(setup.device))
+        self._setup, self._stopwatch = setup, Stopwatch(is_gpu(setup.device))
         self._engine, sizes = setup.device._engine(), default_sizes(setup.device)
         shape = (16, 256) if setup.device.kind == "simulated" else (sizes.n, sizes.k)
         self._control = random_source(_CONTROL_FORMAT, *shape)
@@ -83,14 +83,14 @@ class Survey:
         self._engine.compile_ahead(shaders)
 
         x = Activations(_CONTROL_M, self._control.k, device)
-        control = Products(self._control, x, Setup(device), self._clocks)
+        control = Products(self._control, x, Setup(device), self._stopwatch)
         control.upload(_CONTROL_LAYOUT)
         self._read(control, "at the start")
         while trials:
             kind = next(iter(trials))
             progress(f"timing the ceiling of {kind}")
             # Taken out, so that the memory which was read goes back.
-            ceiling = measure_ceiling(self._engine, kind, trials.pop(kind), self._clocks)
+            ceiling = measure_ceiling(self._engine, kind, trials.pop(kind), self._stopwatch)
             self.report = replace(self.report, ceilings=(*self.report.ceilings, ceiling))
             keep(self.report)
         for source in self._plans:
@@ -106,7 +106,7 @@ class Survey:
         if self._x is None or self._x.shape != (max(plans), source.k):
             self._x = None  # freed first
             self._x = Activations(max(plans), source.k, self._setup.device)
-        products = Products(source, self._x, self._setup, self._clocks)
+        products = Products(source, self._x, self._setup, self._stopwatch)
         for layout in dict.fromkeys(layout for each in plans.values() for layout in each):
             with self._skipping(source, None, layout):
                 products.upload(layout)
