@@ -115,11 +115,24 @@ class BatchAxis(NamedTuple):
 MOST_BATCH_AXES = 2
 
 
+class RmsNorm(NamedTuple):
+    """x over its rows' root mean square, times the input "norm": contiguous f32 [K] at offset 0."""
+
+    epsilon: float
+
+
+class Glu(NamedTuple):
+    """activation(x) × up, where up lies as x does, `up` elements further in the same buffer."""
+
+    activation: str
+    up: int
+
+
 class Matmul(NamedTuple):
     """y = activation(alpha × x @ w.T + beta × bias), where x is M × K, and y and bias M × N.
 
-    A residual, also M × N, is added after the activation, or before it if `residual_first`.
-    Only its subclasses are ops.
+    A residual, also M × N, is added after the activation, or before it if `residual_first`. It may
+    be y itself. A prologue changes x before the product. Only its subclasses are ops.
     """
 
     m: int
@@ -135,14 +148,22 @@ class Matmul(NamedTuple):
     beta: float = 1.0
     residual: Strided | None = None
     residual_first: bool = False
+    prologue: RmsNorm | Glu | None = None
 
     @property
     def inputs(self) -> dict[str, TensorSpec | Stored]:
-        names = ["x", "w", *(name for name in ("bias", "residual") if getattr(self, name))]
-        return {
+        """With a `Glu`, x has a first axis of two: the gate, and then up."""
+        inputs: dict[str, TensorSpec | Stored] = {
             name: self.w if name == "w" and isinstance(self.w, Stored) else self.spec(name)
-            for name in names
+            for name in ("x", "w", "bias", "residual")
+            if getattr(self, name)
         }
+        if isinstance(self.prologue, RmsNorm):
+            inputs["norm"] = TensorSpec(View.contiguous((self.w.k,)), F32)
+        elif self.prologue:
+            (shape, strides, offset), dtype = self.spec("x")
+            inputs["x"] = TensorSpec(View((2, *shape), (self.prologue.up, *strides), offset), dtype)
+        return inputs
 
     @property
     def outputs(self) -> dict[str, TensorSpec]:
@@ -166,8 +187,11 @@ class Matmul(NamedTuple):
 
     def summary(self) -> str:
         w, batch = self.w, "".join(f"{axis.size} × " for axis in self.batch)
+        x = f"{self.x.dtype} [{self.m}, {w.k}]"
+        if self.prologue:
+            x = f"{'glu' if isinstance(self.prologue, Glu) else 'rms_norm'}({x})"
         return (
-            f"{batch}{self.x.dtype} [{self.m}, {w.k}] @ {w.format} [{w.n}, {w.k}].T, "
+            f"{batch}{x} @ {w.format} [{w.n}, {w.k}].T, "
             f"layout {w.layout}, precision {self.precision}"
         )
 
@@ -185,17 +209,20 @@ class Matmul(NamedTuple):
             beta=1.0,
         )
         for name, spec in {**small.inputs, **small.outputs}.items():
-            if isinstance(spec, TensorSpec):
+            if isinstance(spec, TensorSpec) and name != "norm":
                 small = small.placed(name, small._closed(name, spec.view))
         return small
 
     def placed(self, name: str, view: View) -> Self:
-        """With one operand elsewhere; `view` is [*batch, rows, columns]."""
+        """With one operand elsewhere; `view` has the axes of its spec in `inputs` or `outputs`."""
+        prologue = self.prologue
+        if name == "x" and isinstance(prologue, Glu):
+            prologue, view = prologue._replace(up=view.strides[0]), view.indexed(0)
         at = Strided(self.placement(name).dtype, view.offset, *view.strides[-2:])
         own = zip(self.batch, view.strides, strict=False)
         batch = tuple(BatchAxis(**{**axis._asdict(), name: stride}) for axis, stride in own)
         operand = self.w._replace(at=at) if name == "w" and isinstance(self.w, Dense) else at
-        return type(self)(**{**self._asdict(), name: operand, "batch": batch})
+        return type(self)(**{**self._asdict(), name: operand, "batch": batch, "prologue": prologue})
 
     def example(self, rng: np.random.Generator) -> Arrays:
         return {}
@@ -216,7 +243,16 @@ class Matmul(NamedTuple):
 
     def factors(self, arrays: Arrays) -> tuple[Array, Array]:
         """The two matrices that are multiplied, each with K last."""
-        return arrays["x"], arrays["w"]
+        return self._after_prologue(arrays), arrays["w"]
+
+    def _after_prologue(self, arrays: Arrays) -> Array:
+        x = arrays["x"]
+        if isinstance(self.prologue, RmsNorm):
+            square = np.square(x).sum(-1, keepdims=True) / max(self.w.k, 1)
+            x = x / np.sqrt(square + self.prologue.epsilon) * arrays["norm"]
+        elif self.prologue:
+            x = ACTIVATIONS[self.prologue.activation](x[0]) * x[1]
+        return x
 
     def _axes(self, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
         at, w = self.placement(name), self.w
@@ -278,7 +314,8 @@ class Convolution(DenseMatmul):
         )
         inside = (down >= 0) & (down < patches.height) & (across >= 0) & (across < patches.width)
         gathered = image[..., down * inside, across * inside] * inside
-        return arrays["x"], gathered.swapaxes(-3, -2).reshape(*image.shape[:-3], self.w.n, -1)
+        matrix = gathered.swapaxes(-3, -2).reshape(*image.shape[:-3], self.w.n, -1)
+        return self._after_prologue(arrays), matrix
 
     def _axes(self, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
         if name != "w":

@@ -2,22 +2,21 @@
 
 from collections.abc import Iterable
 from math import prod
-from typing import TypeVar, get_args
+from typing import get_args
 
 from anygemm.core.caps import Caps
 from anygemm.core.op import Precision
-from anygemm.core.ops.matmul import ITEM_BYTES, DenseMatmul, Matmul, QuantizedMatmul, Strided
+from anygemm.core.ops.matmul import ITEM_BYTES, DenseMatmul, FloatType, QuantizedMatmul, Strided
 from anygemm.formats import FORMATS
 from anygemm.kernels import CONVOLUTION_KERNELS, DENSE_KERNELS, KERNELS
 from anygemm.kernels.matmul.base import Kernel, MatmulConfig, OnMatrixCores
-from anygemm.planner.family import Bucket, Choice, Family
+from anygemm.planner.family import Bucket, Choice, Family, Schedule
 from anygemm.planner.matmul import dense_rules, quantized_rules
 from anygemm.planner.matmul.dense_schedule import DenseSchedule
+from anygemm.planner.matmul.pre_pass import PrePassSchedule, Product
 from anygemm.planner.matmul.quantized_schedule import QuantizedSchedule
 
 _PRECISIONS = get_args(Precision)  # tightest first
-
-Product = TypeVar("Product", bound=Matmul)
 
 
 class _Products(Family[Product]):
@@ -28,6 +27,8 @@ class _Products(Family[Product]):
         kernel = self.kernels[name]
         if issubclass(kernel, OnMatrixCores) and not caps.tiles:
             return "the device has no cooperative matrices, or they are disabled"
+        if op.bias and op.residual and caps.max_bindings < 5:
+            return f"a bias and a residual need 5 bindings, and the limit is {caps.max_bindings}"
         if _PRECISIONS.index(kernel.precision) > _PRECISIONS.index(op.precision):
             return f"it rounds operands to {kernel.precision}, and the precision is {op.precision}"
         return None
@@ -66,7 +67,9 @@ class QuantizedProducts(_Products[QuantizedMatmul]):
     def candidates(self, name: str, op: QuantizedMatmul, caps: Caps) -> Iterable[Choice]:
         return quantized_rules.CANDIDATES[name](op, caps)
 
-    def schedule(self, op: QuantizedMatmul, caps: Caps, choice: Choice) -> QuantizedSchedule:
+    def schedule(self, op: QuantizedMatmul, caps: Caps, choice: Choice) -> Schedule:
+        if op.prologue:
+            return PrePassSchedule(op, caps, "f32", lambda bare: self.schedule(bare, caps, choice))
         return QuantizedSchedule(op, caps, choice)
 
     def kernel_refusal(self, name: str, op: QuantizedMatmul, caps: Caps) -> str | None:
@@ -89,7 +92,10 @@ class DenseProducts(_Products[DenseMatmul]):
     def candidates(self, name: str, op: DenseMatmul, caps: Caps) -> Iterable[Choice]:
         return dense_rules.CANDIDATES[name](op, caps)
 
-    def schedule(self, op: DenseMatmul, caps: Caps, choice: Choice) -> DenseSchedule:
+    def schedule(self, op: DenseMatmul, caps: Caps, choice: Choice) -> Schedule:
+        if op.prologue:
+            dtype: FloatType = "f16" if choice.kernel.precision == "f16" else "f32"
+            return PrePassSchedule(op, caps, dtype, lambda bare: self.schedule(bare, caps, choice))
         return DenseSchedule(op, caps, choice)
 
     def kernel_refusal(self, name: str, op: DenseMatmul, caps: Caps) -> str | None:

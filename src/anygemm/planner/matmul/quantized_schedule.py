@@ -56,6 +56,8 @@ class QuantizedSchedule:
         tokens = min(max(problem.m, 1), caps.max_grid * (1 if token_axis else block))
         tokens = most_rows("x", problem.x, problem.w.k, tokens, caps)
         tokens = most_rows("y", problem.y, self._widest, tokens, caps)
+        if problem.residual:
+            tokens = most_rows("residual", problem.residual, self._widest, tokens, caps)
         if problem.bias:
             most_rows("bias", problem.bias, self._widest, 1, caps)
         room = min(caps.max_binding_bytes, MOST_SCRATCH_BYTES) - 16
@@ -110,6 +112,10 @@ class QuantizedSchedule:
             bias = window("bias", problem.bias, range(1), rows, caps)
             buffers["bias"] = bias.extent
             params |= bias.params
+        if problem.residual:
+            residual = window("residual", problem.residual, tokens, rows, caps)
+            buffers["residual"] = residual.extent
+            params |= residual.params
 
         x = None if self._order else self._input
         output = self._output if self.splits == 1 else Output(in_fours=self._in_fours)
