@@ -2,17 +2,16 @@
 
 from anygemm.core.errors import Error
 from anygemm.gguf_file import open_gguf
-from anygemm.ops.arrays import asarray
 from anygemm.ops.conv import conv2d
 from anygemm.ops.embedding import embedding
 from anygemm.ops.explain import explain
 from anygemm.ops.linear import linear
 from anygemm.ops.matmul import gemm, matmul
 from anygemm.ops.quantize import quantize
+from anygemm.ops.tensor import Tensor, asarray
 from anygemm.ops.weights import weight
 from anygemm.runtime.device import Device
 from anygemm.runtime.discovery import device, devices
-from anygemm.runtime.tensor import Tensor
 from anygemm.runtime.weight import Weight
 from anygemm.tuner.pairs import tune
 

@@ -80,11 +80,11 @@ def test_kinds_and_types():
 def test_the_image_is_read_where_it_lies_by_one_product(monkeypatch):
     x, w = ag.asarray(X, DEVICE), ag.asarray(W[:, :2], DEVICE)
     seen = []
-    monkeypatch.setattr(x._engine, "multiply", lambda *call: seen.append(call))
+    monkeypatch.setattr(x._engine, "run", lambda *call: seen.append(call))
     ag.conv2d(x, w, groups=3)
     ((problem, memory),) = seen
     assert (problem.m, problem.w.n, problem.w.k) == (3, 20, 2)
-    assert memory[-1] is x._memory
+    assert memory["w"] is x._memory
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ def problems(monkeypatch):
     """Takes the problems that would have run."""
     seen = []
     engine = ag.device(DEVICE)._engine()
-    monkeypatch.setattr(engine, "multiply", lambda problem, _: seen.append(problem))
+    monkeypatch.setattr(engine, "run", lambda problem, _: seen.append(problem))
     return seen
 
 

@@ -1,5 +1,7 @@
 """`weight`: what it takes, and that the same bytes come back."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -111,3 +113,25 @@ def test_bad_arguments(changes, message):
 def test_an_unknown_format():
     with pytest.raises(FormatError, match="Q9_9"):
         ag.weight(SAMPLE.raw, "Q9_9", (6, 64), device=DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("format", "right", "given"),
+    [
+        ("Q4_K", (512, 256), (256, 512)),
+        ("BF16", (3, 5), (5, 3)),
+        ("Q8_0", (32, 2, 64), (64, 2, 32)),
+        ("Q8_0", (2, 32, 64), (2, 64, 32)),
+    ],
+)
+def test_rows_that_fit_the_other_order_are_refused(format, right, given):
+    raw = np.zeros((*right[:-1], FORMATS[format].row_bytes(right[-1])), np.uint8)
+    with pytest.raises(ArgumentError, match=re.escape(f"Pass {right}")):
+        ag.weight(raw, format, given, DEVICE)
+    assert ag.weight(raw, format, right, DEVICE).shape == right
+    assert ag.weight(raw.ravel(), format, given, DEVICE).shape == given
+
+
+def test_a_row_of_raw_may_be_a_block():
+    w = ag.weight(SAMPLE.raw.reshape(-1, 18), "Q4_0", (6, 64), DEVICE)
+    np.testing.assert_array_equal(w.raw(), SAMPLE.raw)

@@ -79,3 +79,14 @@ def test_a_foreign_out_is_written_through_a_view():
         ag.linear(X, table(), out=out)
     ag.linear(X, table(), out=out.numpy())
     assert np.array_equal(out.numpy(), ag.linear(X, table()))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int32", "bool"])
+@pytest.mark.parametrize("convert", [torch.as_tensor, torch.from_dlpack, np.from_dlpack])
+def test_other_libraries_take_tensors(convert, dtype):
+    values = (X * 3).astype(dtype)
+    t = ag.asarray(values, DEVICE)
+    for key in (np.s_[...], np.s_[::-2, 3:], np.s_[1, 2], np.s_[:0]):
+        np.testing.assert_array_equal(np.asarray(convert(t[key])), values[key], strict=True)
+    with pytest.raises(BufferError, match="copy=False"):
+        np.from_dlpack(t, copy=False)

@@ -93,3 +93,12 @@ def test_a_forked_child_is_told_to_spawn(device, source, printed, monkeypatch):
     command = [sys.executable, "-W", "ignore", "-c", PARENT + source, device]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
     assert done.stdout.removesuffix("!").split() == printed.split()
+
+
+def test_every_result_on_a_device_is_a_tensor():
+    ones, w = np.ones((2, 32), np.float32), Sample.random("Q8_0", 4, 32).on("sim")
+    t, ids = ag.asarray(ones, "sim"), ag.asarray([1], "sim")
+    filters = ag.asarray(np.ones((1, 2, 2, 4), np.float32), "sim")[..., :2]
+    products = t @ t.T, ones @ t.mT, ag.gemm(ones, ones.T, t[:, :2]), ag.linear(t, w)
+    others = ag.embedding(ids, w), ag.conv2d(np.ones((1, 2, 3, 3), np.float32), filters)
+    assert {type(it) for it in (*products, *others)} == {ag.Tensor}

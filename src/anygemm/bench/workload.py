@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anygemm.ops.arrays import asarray
 from anygemm.ops.linear import linear
+from anygemm.ops.tensor import asarray
 from anygemm.ops.weights import weight
 from anygemm.runtime.device import Device
 from anygemm.runtime.recording import Recording

@@ -9,6 +9,7 @@ from anygemm.cli.output import print_fields, print_json, print_text, tell
 from anygemm.core.errors import Error
 from anygemm.runtime import discovery, verdicts
 from anygemm.runtime.device import Device
+from anygemm.runtime.internals import caps_of
 
 
 def devices(json: JsonFlag = False) -> None:
@@ -18,7 +19,7 @@ def devices(json: JsonFlag = False) -> None:
         {
             **device_record(device),
             "default": device is default,
-            "set_aside": dict(verdicts.recalled(device._caps)),
+            "set_aside": dict(verdicts.recalled(caps_of(device))),
         }
         for device in found
     ]
@@ -35,7 +36,7 @@ def devices(json: JsonFlag = False) -> None:
 
 
 def device_record(device: Device) -> dict[str, Any]:
-    caps = device._caps
+    caps = caps_of(device)
     return {
         "id": device.id,
         "name": device.name,

@@ -19,6 +19,7 @@ from anygemm.gguf_file.shards import read_shards
 from anygemm.gguf_file.tensors import TensorInfo, type_number
 from anygemm.ops import weights
 from anygemm.runtime.device import Device
+from anygemm.runtime.internals import pickle_as
 from anygemm.runtime.recipes import Recipe, fingerprint
 from anygemm.runtime.weight import Weight
 
@@ -96,7 +97,7 @@ class GgufFile:
             )
         made = weights.weight(raw, info.format, info.shape, device=device, layout=layout)
         path = self._absolute
-        made._in_file = Recipe(partial(_weight_in, path, name), path, fingerprint([raw]))
+        pickle_as(made, Recipe(partial(_weight_in, path, name), path, fingerprint([raw])))
         return made
 
     def _fingerprint(self) -> int:
@@ -118,3 +119,8 @@ class GgufFile:
     def __repr__(self) -> str:
         state = "closed" if self._shards is None else "open"
         return f"<GgufFile {str(self._path)!r}, {len(self._tensors)} tensors, {state}>"
+
+
+def identity_of(file: GgufFile) -> tuple[str, int]:
+    """An open file's absolute path and fingerprint, for a `Recipe`."""
+    return file._absolute, file._fingerprint()  # noqa: SLF001

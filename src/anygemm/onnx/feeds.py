@@ -9,8 +9,8 @@ from anygemm.core.errors import ArgumentError
 from anygemm.core.op import I32, I64, Array
 from anygemm.onnx.graph import NodeArg
 from anygemm.ops.arrays import real_array
+from anygemm.ops.tensor import Tensor
 from anygemm.runtime.engine import Engine
-from anygemm.runtime.tensor import Tensor
 
 _MOST_STEERING = 64  # elements of an input that decides shapes; more would be tensor data
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Mapping
 import numpy as np
 
 from anygemm.core.errors import ArgumentError
-from anygemm.core.op import Array
+from anygemm.core.op import Array, TensorSpec
 from anygemm.core.terms import Read
 from anygemm.onnx.builder import narrowed
 from anygemm.onnx.graph import owner
@@ -13,11 +13,11 @@ from anygemm.onnx.memory import share_buffers
 from anygemm.onnx.steps import ElementwiseStep, Step
 from anygemm.onnx.tracing import Trace
 from anygemm.onnx.values import Placed, Storage
+from anygemm.ops.tensor import Tensor
 from anygemm.runtime.device import Device
 from anygemm.runtime.engine import Engine
 from anygemm.runtime.pool import Allocation
 from anygemm.runtime.recording import Recording
-from anygemm.runtime.tensor import Tensor
 
 
 class Weights:
@@ -99,7 +99,9 @@ class Recorded:
                 else self._weights.memory(storage)
             )
         view = placed.view._replace(offset=placed.view.offset + offset)
-        return Tensor(self._device, self._engine, self._memory[storage], storage.dtype, view)
+        return Tensor(
+            self._device, self._engine, self._memory[storage], TensorSpec(view, storage.dtype)
+        )
 
 
 def _as_bytes(array: Array, storage: Storage, what: str) -> Array:

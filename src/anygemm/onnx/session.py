@@ -19,10 +19,10 @@ from anygemm.onnx.recorded import Recorded, Weights
 from anygemm.onnx.rewrites import rewritten
 from anygemm.onnx.support import Lacks, steering_inputs
 from anygemm.onnx.tracing import trace
+from anygemm.ops.tensor import Tensor
 from anygemm.runtime import discovery
 from anygemm.runtime.device import Device
 from anygemm.runtime.recipes import Recipe, Reopens, fingerprint
-from anygemm.runtime.tensor import Tensor
 
 _MOST_RECORDINGS = 16
 _MOST_IDLE_BYTES = 1 << 30  # of activations, in the recordings other than the last used

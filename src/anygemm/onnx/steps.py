@@ -11,7 +11,7 @@ from anygemm.core.terms import Read, Term, sources, with_sources
 from anygemm.core.views import View
 from anygemm.onnx.values import Placed
 from anygemm.ops import fused
-from anygemm.runtime.tensor import Tensor
+from anygemm.ops.tensor import Tensor
 
 Locate = Callable[[Placed], Tensor]
 

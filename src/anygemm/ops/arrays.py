@@ -1,38 +1,12 @@
-"""Bringing host arrays to a device."""
+"""Reading whatever a caller passes as a NumPy array."""
 
 from functools import cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from anygemm.core.errors import ArgumentError, Error, warn_caller
-from anygemm.core.views import View
-from anygemm.runtime import discovery
-from anygemm.runtime.device import Device
-from anygemm.runtime.engine import Engine
-from anygemm.runtime.tensor import Tensor
-
-
-def asarray(a: ArrayLike | Tensor, device: Device | str | None = None) -> Tensor:
-    """Copy an array to a device. A Tensor that is already there is returned as it is.
-
-    f32, f16 and bool keep their type, integers become i32, and wider floats become f32.
-    """
-    if isinstance(a, Tensor) and (device is None or discovery.device(device) is a.device):
-        return a
-    array, target = real_array(a, "The array"), discovery.device(device)
-    if array.dtype.kind in "iu":
-        limits = np.iinfo(np.int32)
-        if array.size and not limits.min <= int(array.min()) <= int(array.max()) <= limits.max:
-            raise ArgumentError(
-                f"Tensors hold integers as int32, and these run from {array.min()} to "
-                f"{array.max()}. Convert them to float32 if they are to be multiplied."
-            )
-        array = array.astype(np.int32, copy=False)
-    elif array.dtype.kind != "b":
-        array = float_array(array, "The array")
-    return upload(array, target, target._engine())
 
 
 def host_array(a: Any, what: str, holding: str = "numbers") -> NDArray[Any]:
@@ -89,8 +63,3 @@ def float_array(a: Any, what: str, warn: bool = True) -> NDArray[Any]:
 def _warn_of_narrowing(dtype: str) -> None:
     message = f"anygemm computes {dtype} as float32. Pass float32 or float16 to silence this."
     warn_caller(message, UserWarning)
-
-
-def upload(array: NDArray[Any], device: Device, engine: Engine) -> Tensor:
-    memory = engine.upload(np.ascontiguousarray(array).ravel().view(np.uint8))
-    return Tensor(device, engine, memory, array.dtype, View.contiguous(array.shape))

@@ -8,27 +8,29 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from anygemm.core.errors import ArgumentError
+from anygemm.core.op import Array, TensorSpec
 from anygemm.core.views import View
 from anygemm.ops.arrays import real_array
 from anygemm.ops.dense import DenseArguments
 from anygemm.ops.matmul import gemm
-from anygemm.ops.operands import FLOAT_TYPES, Array, allocated
+from anygemm.ops.operands import FLOAT_TYPES, allocated
 from anygemm.ops.patches import Sliding, describe_convolution, merged_stride
 from anygemm.planner.cutting import binding_room
 from anygemm.runtime.device import Device
-from anygemm.runtime.tensor import Tensor
+from anygemm.runtime.internals import engine_of, spec_of
+from anygemm.runtime.tensor import BaseTensor
 
 
 def conv2d(
-    x: ArrayLike | Tensor,
-    w: ArrayLike | Tensor,
-    bias: ArrayLike | Tensor | None = None,
+    x: ArrayLike | BaseTensor,
+    w: ArrayLike | BaseTensor,
+    bias: ArrayLike | BaseTensor | None = None,
     stride: int | Sequence[int] = 1,
     padding: int | Sequence[int] = 0,
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
     *,
-    out: Array | Tensor | None = None,
+    out: Array | BaseTensor | None = None,
     device: Device | str | None = None,
     precision: str | None = None,
     kernel: str | None = None,
@@ -62,26 +64,26 @@ def checked_sliding(stride: Any, pads: Any, dilation: Any, groups: Any) -> Slidi
 
 
 def convolution_operands(
-    x: ArrayLike | Tensor,
-    w: ArrayLike | Tensor,
-    bias: ArrayLike | Tensor | None,
-    out: Array | Tensor | None,
+    x: ArrayLike | BaseTensor,
+    w: ArrayLike | BaseTensor,
+    bias: ArrayLike | BaseTensor | None,
+    out: Array | BaseTensor | None,
     device: Device | str | None,
     precision: str | None,
     kernel: str | None,
-    residual: Tensor | None = None,
+    residual: BaseTensor | None = None,
 ) -> DenseArguments:
     named = [("w", _evenly_spaced(w)), ("x", x), *([] if bias is None else [("bias", bias)])]
     return DenseArguments(named, out, device, precision, kernel, residual=residual)
 
 
-def _evenly_spaced(w: ArrayLike | Tensor) -> Array | Tensor:
+def _evenly_spaced(w: ArrayLike | BaseTensor) -> Array | BaseTensor:
     """The filters, copied if one stride does not step through each filter's elements."""
-    if not isinstance(w, Tensor) or w._dtype not in FLOAT_TYPES:
+    if not isinstance(w, BaseTensor) or w.dtype not in FLOAT_TYPES:
         return np.asarray(real_array(w, "w"), order="C")
-    if w.ndim != 4 or 0 in w.shape or merged_stride(w._view, 1) is not None:
+    if w.ndim != 4 or 0 in w.shape or merged_stride(spec_of(w).view, 1) is not None:
         return w
-    copy = allocated(w._device, w._engine, View.contiguous(w.shape), w._dtype)
+    copy = allocated(w.device, engine_of(w), TensorSpec(View.contiguous(w.shape), w.dtype), like=w)
     gemm(w[..., :0], w[..., :0, :], w, out=copy)  # an empty product leaves only its addend
     return copy
 

@@ -7,20 +7,18 @@ import numpy as np
 
 from anygemm.core.caps import Caps
 from anygemm.core.errors import ArgumentError
-from anygemm.core.op import Precision
+from anygemm.core.op import Array, Precision, TensorSpec
 from anygemm.core.ops.matmul import BatchAxis, DenseMatmul
 from anygemm.core.plan import Plan
 from anygemm.core.views import View
 from anygemm.kernels import DENSE_KERNELS, KERNELS
 from anygemm.kernels.matmul.parts.output import ACTIVATIONS
-from anygemm.ops.arrays import float_array, real_array, upload
+from anygemm.ops.arrays import float_array, real_array
 from anygemm.ops.batching import broadcast_shape
 from anygemm.ops.compact import compacted
 from anygemm.ops.folding import Origin, fold
 from anygemm.ops.operands import (
     FLOAT_TYPES,
-    Array,
-    Described,
     allocated,
     described,
     downloaded,
@@ -31,17 +29,19 @@ from anygemm.ops.operands import (
     require_one_of,
     require_together,
     require_writable,
+    resident,
 )
 from anygemm.runtime import discovery
 from anygemm.runtime.device import Device
-from anygemm.runtime.tensor import Tensor
+from anygemm.runtime.internals import engine_of, memory_of, spec_of
+from anygemm.runtime.tensor import BaseTensor
 from anygemm.runtime.weight import Weight
 
 
 class DenseCall(NamedTuple):
     """All that follows from shapes, types and names, so that it can be cached."""
 
-    y: Described
+    y: TensorSpec
     swapped: bool
     problems: list[DenseMatmul]
 
@@ -50,7 +50,7 @@ class Epilogue(NamedTuple):
     """What is done to a sum once it has its addend."""
 
     activation: str | None = None
-    residual: Described | None = None
+    residual: TensorSpec | None = None
     residual_first: bool = False
 
     def fitted(self, shape: tuple[int, ...]) -> "Epilogue":
@@ -64,7 +64,7 @@ class Epilogue(NamedTuple):
             raise ArgumentError(
                 f"residual has shape {view.shape}, which does not broadcast to {shape}."
             )
-        return self._replace(residual=(view.broadcast(shape), dtype))
+        return self._replace(residual=TensorSpec(view.broadcast(shape), dtype))
 
 
 NO_EPILOGUE = Epilogue()
@@ -73,43 +73,55 @@ NO_EPILOGUE = Epilogue()
 class DenseArguments:
     """A call's two factors and its addend, if any, once they are known to be in one place."""
 
-    __slots__ = ("_data", "_device", "_engine", "_out", "_to_host", "addend", "factors", "out")
+    __slots__ = (
+        "_anchor",
+        "_data",
+        "_device",
+        "_engine",
+        "_out",
+        "_to_host",
+        "addend",
+        "factors",
+        "out",
+    )
 
     def __init__(
         self,
         named: Sequence[tuple[str, Any]],
-        out: Array | Tensor | None,
+        out: Array | BaseTensor | None,
         device: Device | str | None,
         precision: str | None,
         kernel: str | None,
         reads_addend: bool = True,
-        residual: Tensor | None = None,
+        residual: BaseTensor | None = None,
     ) -> None:
-        require_names((precision, kernel))
+        if not (precision is kernel is None):
+            require_names((precision, kernel))
         everything = (*named, ("out", out), ("residual", residual))
         for what, anchor in everything:
-            if isinstance(anchor, Tensor):
-                require_together(anchor, what, everything, device)
-                self._device, self._engine = anchor._device, anchor._engine
+            if isinstance(anchor, BaseTensor):
+                self._engine = require_together(anchor, what, everything, device)
+                self._device = anchor.device
+                self._anchor: BaseTensor | None = anchor
                 self._to_host = isinstance(out, np.ndarray)
                 break
         else:
-            self._device = discovery.device(device)
-            self._engine, self._to_host = self._device._engine(), True
+            self._device, self._anchor = discovery.device(device), None
+            self._engine, self._to_host = engine_of(self._device), True
 
-        self._data: list[Array | Tensor] = []
-        inputs: list[Described] = []
+        self._data: list[Array | BaseTensor] = []
+        inputs: list[TensorSpec] = []
         warned = False
         for what, operand in named:
-            if isinstance(operand, Tensor) and operand._dtype in FLOAT_TYPES:
+            if isinstance(operand, BaseTensor) and (spec := spec_of(operand)).dtype in FLOAT_TYPES:
                 self._data.append(operand)
-                inputs.append((operand._view, operand._dtype))
+                inputs.append(spec)
                 continue
             distinct, view = compacted(_on_host(operand, what))
             floats = float_array(distinct, what, warn=not warned)
             warned |= floats.dtype.type is not distinct.dtype.type
             self._data.append(floats)
-            inputs.append((view, floats.dtype))
+            inputs.append(TensorSpec(view, floats.dtype))
 
         self.factors, self.addend = (inputs[0], inputs[1]), inputs[2] if len(inputs) > 2 else None
         if not reads_addend:
@@ -133,14 +145,13 @@ class DenseArguments:
         device, engine = self._device, self._engine
         if engine.captures:
             refuse_arrays_while_recording(engine, self._to_host, *self._data)
-        y = self._out if isinstance(self._out, Tensor) else allocated(device, engine, *call.y)
+        y = self._out
+        if not isinstance(y, BaseTensor):
+            y = allocated(device, engine, call.y, like=self._anchor)
         if call.problems:
-            a, b, *added = [
-                (data if isinstance(data, Tensor) else upload(data, device, engine))._memory
-                for data in self._data
-            ]
+            a, b, *added = [resident(data, engine) for data in self._data]
             memory = {"x": b, "w": a} if call.swapped else {"x": a, "w": b}
-            memory["y"] = y._memory
+            memory["y"] = memory_of(y)
             if added:
                 names = [it for it in ("bias", "residual") if getattr(call.problems[0], it)]
                 memory.update(zip(names, added, strict=True))
@@ -158,41 +169,41 @@ class DenseArguments:
 def _on_host(operand: Any, what: str) -> Array:
     if isinstance(operand, Weight):
         raise ArgumentError(f"{what} is a Weight. `anygemm.linear(x, w)` gives x @ w.T.")
-    return operand.numpy() if isinstance(operand, Tensor) else real_array(operand, what)
+    return operand.numpy() if isinstance(operand, BaseTensor) else real_array(operand, what)
 
 
 def _same_elements(out: Any, addend: Any) -> bool:
     """Then each element is read only by the lane that goes on to write it."""
     return (
-        isinstance(out, Tensor)
-        and isinstance(addend, Tensor)
-        and out._memory is addend._memory
+        isinstance(out, BaseTensor)
+        and isinstance(addend, BaseTensor)
+        and memory_of(out) is memory_of(addend)
         and broadcast_shape(addend.shape, out.shape) == out.shape
-        and addend._view.broadcast(out.shape) == out._view.broadcast(out.shape)
+        and spec_of(addend).view.broadcast(out.shape) == spec_of(out).view.broadcast(out.shape)
     )
 
 
-def result(shape: tuple[int, ...], dtype: np.dtype[Any], out: Described | None) -> Described:
+def result(shape: tuple[int, ...], dtype: np.dtype[Any], out: TensorSpec | None) -> TensorSpec:
     """As in NumPy, `out` may be of another float type than the result would have."""
     if out is None:
-        return View.contiguous(shape), dtype
-    if out[0].shape != shape or out[1] not in FLOAT_TYPES:
+        return TensorSpec(View.contiguous(shape), dtype)
+    if out.view.shape != shape or out.dtype not in FLOAT_TYPES:
         raise ArgumentError(
-            f"out must be float32 or float16 {shape}, and it is {out[1]} {out[0].shape}."
+            f"out must be float32 or float16 {shape}, and it is {out.dtype} {out.view.shape}."
         )
     return out
 
 
-def precision_for(a: Described, b: Described, asked: str | None) -> Precision:
+def precision_for(a: TensorSpec, b: TensorSpec, asked: str | None) -> Precision:
     require_one_of("precision", asked, get_args(Precision))
-    return cast(Precision, asked or ("f32" if a[1] == b[1] == np.float32 else "f16"))
+    return cast(Precision, asked or ("f32" if a.dtype == b.dtype == np.float32 else "f16"))
 
 
 def describe(
-    y: Described,
-    a: Described,
-    b: Described,
-    addend: Described | None,
+    y: TensorSpec,
+    a: TensorSpec,
+    b: TensorSpec,
+    addend: TensorSpec | None,
     precision: str | None,
     kernel: str | None,
     scales: tuple[float, float] = (1.0, 1.0),
@@ -206,18 +217,21 @@ def describe(
     """
     level = precision_for(a, b, precision)
     require_kernel(kernel, DENSE_KERNELS, KERNELS, "weights, in `anygemm.linear`")
-    target = y_axes or y[0]
+    target = y_axes or y.view
     extras = addend, epilogue.residual
-    added = [extra[0].strides if extra else (0,) * len(target.shape) for extra in extras]
-    axes = map(BatchAxis, target.shape, a[0].strides, b[0].strides, target.strides, *added)
+    added = [extra.view.strides if extra else (0,) * len(target.shape) for extra in extras]
+    axes = map(BatchAxis, target.shape, a.view.strides, b.view.strides, target.strides, *added)
     x, w = (Origin(FLOAT_TYPES[dtype], view.offset, view.strides[-1]) for view, dtype in (a, b))
     swapped, problems = fold(
         axes,
-        a[0].shape[-1],
+        a.view.shape[-1],
         x,
         w,
-        Origin(FLOAT_TYPES[y[1]], target.offset),
-        *(Origin(FLOAT_TYPES[extra[1]], extra[0].offset) if extra else None for extra in extras),
+        Origin(FLOAT_TYPES[y.dtype], target.offset),
+        *(
+            Origin(FLOAT_TYPES[extra.dtype], extra.view.offset) if extra else None
+            for extra in extras
+        ),
     )
     alpha, beta = scales[0], scales[1] if addend else 1.0
     return DenseCall(

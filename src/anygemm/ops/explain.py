@@ -3,22 +3,22 @@
 from numpy.typing import ArrayLike
 
 from anygemm.core.errors import ArgumentError
+from anygemm.core.op import Array
 from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Plan
 from anygemm.ops import linear, matmul
-from anygemm.ops.operands import Array
 from anygemm.runtime.device import Device
-from anygemm.runtime.tensor import Tensor
+from anygemm.runtime.tensor import BaseTensor
 from anygemm.runtime.weight import Weight
 
 
 def explain(
-    x: ArrayLike | Tensor,
-    w: ArrayLike | Tensor | Weight,
-    bias: ArrayLike | Tensor | None = None,
+    x: ArrayLike | BaseTensor,
+    w: ArrayLike | BaseTensor | Weight,
+    bias: ArrayLike | BaseTensor | None = None,
     activation: str | None = None,
     *,
-    out: Array | Tensor | None = None,
+    out: Array | BaseTensor | None = None,
     device: Device | str | None = None,
     precision: str | None = None,
     kernel: str | None = None,

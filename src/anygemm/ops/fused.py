@@ -14,7 +14,8 @@ from anygemm.ops.matmul import checked_scale, describe_product
 from anygemm.ops.operands import described, require_names
 from anygemm.ops.patches import describe_convolution
 from anygemm.planner.cutting import binding_room
-from anygemm.runtime.tensor import Tensor
+from anygemm.runtime.internals import engine_of
+from anygemm.runtime.tensor import BaseTensor
 
 
 def takes_residual(caps: Caps) -> bool:
@@ -23,20 +24,20 @@ def takes_residual(caps: Caps) -> bool:
 
 
 def convolve(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
+    x: BaseTensor,
+    w: BaseTensor,
+    bias: BaseTensor | None,
     *,
-    out: Tensor,
+    out: BaseTensor,
     stride: Sequence[int] = (1, 1),
     pads: Sequence[int] = (0, 0, 0, 0),
     dilation: Sequence[int] = (1, 1),
     groups: int = 1,
     activation: str | None = None,
-    residual: Tensor | None = None,
+    residual: BaseTensor | None = None,
     residual_first: bool = False,
     kernel: str | None = None,
-) -> Tensor:
+) -> BaseTensor:
     """`conv2d`, with `pads` as top, left, bottom and right."""
     sliding = checked_sliding(stride, pads, dilation, groups)
     epilogue = _epilogue(activation, residual, residual_first)
@@ -47,18 +48,18 @@ def convolve(
 
 
 def multiply(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None = None,
+    a: BaseTensor,
+    b: BaseTensor,
+    c: BaseTensor | None = None,
     *,
-    out: Tensor,
+    out: BaseTensor,
     alpha: float = 1.0,
     beta: float = 1.0,
     activation: str | None = None,
-    residual: Tensor | None = None,
+    residual: BaseTensor | None = None,
     residual_first: bool = False,
     kernel: str | None = None,
-) -> Tensor:
+) -> BaseTensor:
     """`gemm`, whose beta × c is the bias."""
     scales = checked_scale("alpha", alpha), checked_scale("beta", beta)
     epilogue = _epilogue(activation, residual, residual_first)
@@ -77,11 +78,13 @@ def multiply(
     return out
 
 
-def _epilogue(activation: str | None, residual: Tensor | None, residual_first: bool) -> Epilogue:
+def _epilogue(
+    activation: str | None, residual: BaseTensor | None, residual_first: bool
+) -> Epilogue:
     require_names([activation])
     if residual is None:
         return Epilogue(activation)
-    if not takes_residual(caps := residual._engine.caps):
+    if not takes_residual(caps := engine_of(residual).caps):
         raise ArgumentError(
             f"A residual needs five bindings, and {caps.name} has {caps.max_bindings}. "
             "Add it in a pass of its own."

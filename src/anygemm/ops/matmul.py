@@ -1,4 +1,4 @@
-"""`matmul`, `gemm` and the `@` of Tensors: dense products by NumPy's rules."""
+"""`matmul` and `gemm`: dense products by NumPy's rules."""
 
 from functools import lru_cache
 from typing import Any
@@ -7,23 +7,25 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from anygemm.core.errors import ArgumentError
+from anygemm.core.op import Array, TensorSpec
 from anygemm.core.ops.matmul import DenseMatmul
 from anygemm.core.plan import Plan
-from anygemm.ops.arrays import float_array, real_array, upload
+from anygemm.ops.arrays import float_array, real_array
 from anygemm.ops.batching import broadcast_shape
 from anygemm.ops.dense import NO_EPILOGUE, DenseArguments, DenseCall, Epilogue, describe, result
-from anygemm.ops.operands import Array, Described
+from anygemm.ops.operands import described, resident
 from anygemm.runtime.device import Device
-from anygemm.runtime.tensor import Tensor
+from anygemm.runtime.internals import engine_of
+from anygemm.runtime.tensor import BaseTensor
 
 _LARGEST_F32 = float(np.finfo(np.float32).max)
 
 
 def matmul(
-    a: ArrayLike | Tensor,
-    b: ArrayLike | Tensor,
+    a: ArrayLike | BaseTensor,
+    b: ArrayLike | BaseTensor,
     *,
-    out: Array | Tensor | None = None,
+    out: Array | BaseTensor | None = None,
     device: Device | str | None = None,
     precision: str | None = None,
     kernel: str | None = None,
@@ -36,19 +38,16 @@ def matmul(
     return operands.run(describe_product(*operands.factors, operands.out, precision, kernel))
 
 
-Tensor._matmul = matmul
-
-
 def gemm(
-    a: ArrayLike | Tensor,
-    b: ArrayLike | Tensor,
-    c: ArrayLike | Tensor | None = None,
+    a: ArrayLike | BaseTensor,
+    b: ArrayLike | BaseTensor,
+    c: ArrayLike | BaseTensor | None = None,
     alpha: float = 1.0,
     beta: float = 1.0,
     trans_a: bool = False,
     trans_b: bool = False,
     *,
-    out: Array | Tensor | None = None,
+    out: Array | BaseTensor | None = None,
     device: Device | str | None = None,
     precision: str | None = None,
     kernel: str | None = None,
@@ -63,10 +62,13 @@ def gemm(
     number = isinstance(c, int | float) and not isinstance(c, np.generic)
     if number:
         c = float_array(c, "c", warn=False)
-        beside = next((t for t in (a, b) if isinstance(t, Tensor) and t._engine.captures), None)
+        beside = next(
+            (t for t in (a, b) if isinstance(t, BaseTensor) and engine_of(t).captures), None
+        )
         if beside is not None:  # a recording takes no arrays, and a number cannot change
-            c = upload(c, beside._device, beside._engine)
-    elif c is not None and not beta and not isinstance(c, Tensor):
+            engine = engine_of(beside)
+            c = BaseTensor(beside.device, engine, resident(c, engine), described(c))
+    elif c is not None and not beta and not isinstance(c, BaseTensor):
         unread = real_array(c, "c")  # only its shape and type count
         c = np.broadcast_to(unread.dtype.type(0), unread.shape)
     named = (("a", a), ("b", b)) if c is None else (("a", a), ("b", b), ("c", c))
@@ -78,9 +80,9 @@ def gemm(
 
 
 def explain(
-    a: ArrayLike | Tensor,
-    b: ArrayLike | Tensor,
-    out: Array | Tensor | None,
+    a: ArrayLike | BaseTensor,
+    b: ArrayLike | BaseTensor,
+    out: Array | BaseTensor | None,
     device: Device | str | None,
     precision: str | None,
     kernel: str | None,
@@ -109,12 +111,12 @@ def _flag(what: str, value: Any) -> bool:
 
 @lru_cache(maxsize=2048)
 def describe_product(
-    a: Described,
-    b: Described,
-    out: Described | None,
+    a: TensorSpec,
+    b: TensorSpec,
+    out: TensorSpec | None,
     precision: str | None,
     kernel: str | None,
-    c: Described | None = None,
+    c: TensorSpec | None = None,
     c_is_number: bool = False,
     scales: tuple[float, float] = (1.0, 1.0),
     flips: tuple[bool, bool] = (False, False),
@@ -127,9 +129,9 @@ def describe_product(
     shape = _result_shape(left.shape, right.shape, flips)
     typed = (a, b, c) if c and not c_is_number else (a, b)
     y = result(shape, np.result_type(*(dtype for _, dtype in typed)), out)
-    if c and broadcast_shape(c[0].shape, shape) != shape:
+    if c and broadcast_shape(c.view.shape, shape) != shape:
         raise ArgumentError(
-            f"c has shape {c[0].shape}, which does not broadcast to the result's {shape}."
+            f"c has shape {c.view.shape}, which does not broadcast to the result's {shape}."
         )
 
     # Both factors get the result's axes and then K. A vector brings no axis of its own.
@@ -138,8 +140,11 @@ def describe_product(
         if len(left.shape) > 1:
             left, right = left.indexed(np.s_[..., None, :]), right.indexed(np.s_[..., None, :, :])
     terms = (*shape, left.shape[-1])
-    addend = (c[0].broadcast(shape), c[1]) if c and scales[1] else None
-    factors = (left.broadcast(terms), a[1]), (right.broadcast(terms), b[1])
+    addend = TensorSpec(c.view.broadcast(shape), c.dtype) if c and scales[1] else None
+    factors = (
+        TensorSpec(left.broadcast(terms), a.dtype),
+        TensorSpec(right.broadcast(terms), b.dtype),
+    )
     return describe(y, *factors, addend, precision, kernel, scales, epilogue=epilogue.fitted(shape))
 
 

@@ -1,39 +1,52 @@
 """What all products share: checking arguments, where operands lie, and where the result goes."""
 
 from collections.abc import Collection, Iterable
+from functools import lru_cache
 from math import prod
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from anygemm.core.errors import ArgumentError, DeviceError
+from anygemm.core.op import Array, DType, Shape, TensorSpec
 from anygemm.core.ops.matmul import FloatType
 from anygemm.core.views import View
 from anygemm.runtime import discovery
 from anygemm.runtime.device import Device
 from anygemm.runtime.engine import Engine
-from anygemm.runtime.tensor import Tensor
+from anygemm.runtime.internals import engine_of, memory_of, spec_of
+from anygemm.runtime.pool import Allocation
+from anygemm.runtime.tensor import BaseTensor
 from anygemm.runtime.weight import Weight
 
-FLOAT_TYPES: dict[np.dtype[Any], FloatType] = {np.dtype("f4"): "f32", np.dtype("f2"): "f16"}
-
-Array = NDArray[Any]
-Described = tuple[View, np.dtype[Any]]
-"""An operand without its data, which can be the key of a cache."""
+FLOAT_TYPES: dict[DType, FloatType] = {np.dtype("f4"): "f32", np.dtype("f2"): "f16"}
 
 
-def described(operand: Array | Tensor) -> Described:
-    """For a host array, as it lies once `upload` has made it contiguous."""
-    if isinstance(operand, Tensor):
-        return operand._view, operand._dtype
-    return View.contiguous(operand.shape), operand.dtype
+def described(operand: Array | BaseTensor) -> TensorSpec:
+    """For a host array, as it lies once it is `resident`."""
+    if isinstance(operand, BaseTensor):
+        return spec_of(operand)
+    return _contiguous(operand.shape, operand.dtype)
 
 
-def float_type(what: str, operand: Described) -> FloatType:
-    if operand[1] not in FLOAT_TYPES:
-        raise ArgumentError(f"{what} is a Tensor of {operand[1]}. Upload it as float32 or float16.")
-    return FLOAT_TYPES[operand[1]]
+@lru_cache(maxsize=2048)
+def _contiguous(shape: Shape, dtype: DType) -> TensorSpec:
+    return TensorSpec(View.contiguous(shape), dtype)
+
+
+def resident(operand: Array | BaseTensor, engine: Engine) -> Allocation:
+    """A tensor's memory, or a contiguous upload of a host array."""
+    if isinstance(operand, BaseTensor):
+        return memory_of(operand)
+    return engine.upload(np.ascontiguousarray(operand).ravel().view(np.uint8))
+
+
+def float_type(what: str, operand: TensorSpec) -> FloatType:
+    if operand.dtype not in FLOAT_TYPES:
+        raise ArgumentError(
+            f"{what} is a Tensor of {operand.dtype}. Upload it as float32 or float16."
+        )
+    return FLOAT_TYPES[operand.dtype]
 
 
 def require_names(names: Iterable[Any]) -> None:
@@ -62,35 +75,41 @@ def require_kernel(
 
 
 def require_together(
-    anchor: Tensor | Weight,
+    anchor: BaseTensor | Weight,
     called: str,
     operands: Iterable[tuple[str, Any]],
     device: Device | str | None,
-) -> None:
+) -> Engine:
     """The Tensors among `operands`, and `device` if it is given, must be where `anchor` is."""
-    home = anchor._device
-    if device is not None and (asked := discovery.device(device)) is not home:
-        raise ArgumentError(f"The device is {asked}, and {called} is on {home}. Upload it there.")
-    for what, operand in operands:
-        if isinstance(operand, Tensor) and operand._engine is not anchor._engine:
-            if operand._device is home:
+    if device is not None and (asked := discovery.device(device)) is not anchor.device:
+        raise ArgumentError(
+            f"The device is {asked}, and {called} is on {anchor.device}. Upload it there."
+        )
+    engine = engine_of(anchor)
+    for what, it in operands:
+        if it is None or it is anchor:
+            continue
+        if isinstance(it, BaseTensor) and engine_of(it) is not engine:
+            if it.device is (home := anchor.device):
                 raise DeviceError(
                     f"{home} was closed after {what} or {called} was made. Make it again."
                 )
             raise ArgumentError(
-                f"{what} is on {operand._device} and {called} on {home}. "
+                f"{what} is on {it.device} and {called} on {home}. "
                 f"Move it with `anygemm.asarray({what}, device={home.id!r})`."
             )
+    return engine
 
 
 def require_writable(out: Any, read: Iterable[tuple[str, Any]]) -> None:
     """A host array may overlap anything, since it is written after the product has run."""
-    if isinstance(out, Tensor):
+    if isinstance(out, BaseTensor):
+        memory = memory_of(out)
         for what, operand in read:
             if (
-                isinstance(operand, Tensor)
-                and operand._memory is out._memory
-                and out._view.overlaps(operand._view)
+                isinstance(operand, BaseTensor)
+                and memory_of(operand) is memory
+                and spec_of(out).view.overlaps(spec_of(operand).view)
             ):
                 raise ArgumentError(
                     f"out overlaps {what}, which is still being read. Use another tensor."
@@ -107,11 +126,13 @@ def refuse_arrays_while_recording(engine: Engine, to_host: bool, *operands: Any)
         engine.refuse_while_recording("A product on NumPy arrays")
 
 
-def allocated(device: Device, engine: Engine, view: View, dtype: np.dtype[Any]) -> Tensor:
-    return Tensor(device, engine, engine.allocate(prod(view.shape) * dtype.itemsize), dtype, view)
+def allocated(device: Device, engine: Engine, spec: TensorSpec, like: object) -> BaseTensor:
+    """A contiguous result, of the class of the operand `like` if that is a tensor."""
+    kind = type(like) if isinstance(like, BaseTensor) else BaseTensor
+    return kind(device, engine, engine.allocate(prod(spec.view.shape) * spec.dtype.itemsize), spec)
 
 
-def downloaded(y: Tensor, out: Array | Tensor | None) -> Any:
+def downloaded(y: BaseTensor, out: Array | BaseTensor | None) -> Any:
     """The result on the host. As in NumPy, one without axes is a scalar."""
     if isinstance(out, np.ndarray):
         out[...] = y.numpy()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from anygemm.core.errors import ArgumentError, SizeError
+from anygemm.core.op import TensorSpec
 from anygemm.core.ops.matmul import (
     BatchAxis,
     Convolution,
@@ -21,7 +22,7 @@ from anygemm.core.ops.matmul import (
 from anygemm.core.views import View
 from anygemm.kernels import CONVOLUTION_KERNELS, DENSE_KERNELS, KERNELS
 from anygemm.ops.dense import NO_EPILOGUE, DenseCall, Epilogue, describe, precision_for, result
-from anygemm.ops.operands import FLOAT_TYPES, Described, require_kernel
+from anygemm.ops.operands import FLOAT_TYPES, require_kernel
 
 _MOST_PLACES = 1 << 30  # kernels count pixels and padding in 32 bits
 
@@ -47,10 +48,10 @@ def merged_stride(view: View, first: int) -> int | None:
 
 @lru_cache(maxsize=2048)
 def describe_convolution(
-    w: Described,
-    x: Described,
-    bias: Described | None,
-    out: Described | None,
+    w: TensorSpec,
+    x: TensorSpec,
+    bias: TensorSpec | None,
+    out: TensorSpec | None,
     sliding: Sliding,
     room: int,
     precision: str | None,
@@ -59,28 +60,30 @@ def describe_convolution(
 ) -> DenseCall:
     """`room` is the bytes in one binding. Each filter's elements must be evenly spaced."""
     require_kernel(kernel, CONVOLUTION_KERNELS, KERNELS, "weights, in `anygemm.linear`")
-    shape = _result_shape(x[0].shape, w[0].shape, sliding)
-    if bias and bias[0].shape != shape[1:2]:
+    shape = _result_shape(x.view.shape, w.view.shape, sliding)
+    if bias and bias.view.shape != shape[1:2]:
         raise ArgumentError(
-            f"bias must have shape ({shape[1]},), one for each filter, not {bias[0].shape}."
+            f"bias must have shape ({shape[1]},), one for each filter, not {bias.view.shape}."
         )
-    y = result(shape, np.result_type(*(operand[1] for operand in (x, w, bias) if operand)), out)
+    y = result(shape, np.result_type(*(operand.dtype for operand in (x, w, bias) if operand)), out)
     level, epilogue = precision_for(w, x, precision), epilogue.fitted(shape)
     if 0 in shape:
         return DenseCall(y, False, [])
     if bias:
-        bias = bias[0].indexed(np.s_[:, None, None]).broadcast(shape), bias[1]
-    written = [y[0], epilogue.residual[0]] if epilogue.residual else [y[0]]
+        bias = bias._replace(view=bias.view.indexed(np.s_[:, None, None]).broadcast(shape))
+    written = [y.view, epilogue.residual.view] if epilogue.residual else [y.view]
     flat = all(merged_stride(view, 2) is not None for view in written)
 
-    pointwise = w[0].shape[2:] == (1, 1) and sliding.before == sliding.after == (0, 0)
+    pointwise = w.view.shape[2:] == (1, 1) and sliding.before == sliding.after == (0, 0)
     if pointwise and kernel in (None, *DENSE_KERNELS):
-        image = x[0].indexed(np.s_[..., :: sliding.stride[0], :: sliding.stride[1]])
+        image = x.view.indexed(np.s_[..., :: sliding.stride[0], :: sliding.stride[1]])
         if not flat or merged_stride(image, 2) is not None:
-            return _pointwise(w, (image, x[1]), bias, y, sliding.groups, level, kernel, epilogue)
+            return _pointwise(
+                w, x._replace(view=image), bias, y, sliding.groups, level, kernel, epilogue
+            )
 
     # Where one stride does not step through the result's pixels, each row is a product.
-    rows = _most_rows(x, w[0].shape[2], shape[3], sliding, room) if flat else 1
+    rows = _most_rows(x, w.view.shape[2], shape[3], sliding, room) if flat else 1
     bands = [range(at, min(at + rows, shape[2])) for at in range(0, shape[2], rows)]
     problems = [
         one._replace(precision=level, kernel=kernel if one.w.k or kernel in DENSE_KERNELS else None)
@@ -117,10 +120,10 @@ def _result_shape(x: tuple[int, ...], w: tuple[int, ...], sliding: Sliding) -> t
 
 
 def _pointwise(
-    w: Described,
-    image: Described,
-    bias: Described | None,
-    y: Described,
+    w: TensorSpec,
+    image: TensorSpec,
+    bias: TensorSpec | None,
+    y: TensorSpec,
     groups: int,
     precision: str,
     kernel: str | None,
@@ -128,52 +131,57 @@ def _pointwise(
 ) -> DenseCall:
     """1×1 filters make a plain product, whose loads can be wide."""
     # The axes are batch, group, filter of the group, height and width; then channel of the group.
-    y_axes = y[0].split(1, groups)
-    terms = (*y_axes.shape, w[0].shape[1])
-    pixels = image[0].split(1, groups).permuted(0, 1, 3, 4, 2).indexed(np.s_[:, :, None])
-    taps = w[0].split(0, groups).permuted(0, 1, 3, 4, 2)
-    shifts, residual = (it and (it[0].split(1, groups), it[1]) for it in (bias, epilogue.residual))
-    factors = (taps.broadcast(terms), w[1]), (pixels.broadcast(terms), image[1])
+    y_axes = y.view.split(1, groups)
+    terms = (*y_axes.shape, w.view.shape[1])
+    pixels = image.view.split(1, groups).permuted(0, 1, 3, 4, 2).indexed(np.s_[:, :, None])
+    taps = w.view.split(0, groups).permuted(0, 1, 3, 4, 2)
+    shifts, residual = (
+        it and it._replace(view=it.view.split(1, groups)) for it in (bias, epilogue.residual)
+    )
+    factors = w._replace(view=taps.broadcast(terms)), image._replace(view=pixels.broadcast(terms))
     epilogue = epilogue._replace(residual=residual)
     return describe(y, *factors, shifts, precision, kernel, y_axes=y_axes, epilogue=epilogue)
 
 
-def _most_rows(x: Described, height: int, out_width: int, sliding: Sliding, room: int) -> int:
+def _most_rows(x: TensorSpec, height: int, out_width: int, sliding: Sliding, room: int) -> int:
     """The rows of the result whose part of one channel fills at most half a binding."""
-    (*_, width), (*_, down, across), _ = x[0]
-    spare = room // 2 // x[1].itemsize - (width - 1) * abs(across)
+    (*_, width), (*_, down, across), _ = x.view
+    spare = room // 2 // x.dtype.itemsize - (width - 1) * abs(across)
     spare -= (height - 1) * sliding.dilation[0] * abs(down)
     fitting = spare // (abs(down) * sliding.stride[0]) + 1 if down else _MOST_PLACES
     return max(min(fitting, _MOST_PLACES // out_width), 1)
 
 
 def _problems(
-    w: Described,
-    x: Described,
-    bias: Described | None,
-    y: Described,
+    w: TensorSpec,
+    x: TensorSpec,
+    bias: TensorSpec | None,
+    y: TensorSpec,
     sliding: Sliding,
     epilogue: Epilogue,
     bands: list[range],
 ) -> Iterator[DenseMatmul]:
     """One for each band of the result's rows."""
-    (images, filters, _, out_width), groups = y[0].shape, sliding.groups
-    m, channels = filters // groups, w[0].shape[1]
-    written = [it[0].strides if it else (0, 0) for it in (y, bias, epilogue.residual)]
+    (images, filters, _, out_width), groups = y.view.shape, sliding.groups
+    m, channels = filters // groups, w.view.shape[1]
+    written = [it.view.strides if it else (0, 0) for it in (y, bias, epilogue.residual)]
     batch = (
-        BatchAxis(images, 0, x[0].strides[0], *(strides[0] for strides in written)),
+        BatchAxis(images, 0, x.view.strides[0], *(strides[0] for strides in written)),
         BatchAxis(
-            groups, m * w[0].strides[0], channels * x[0].strides[1], *(m * it[1] for it in written)
+            groups,
+            m * w.view.strides[0],
+            channels * x.view.strides[1],
+            *(m * it[1] for it in written),
         ),
     )
-    along_k = merged_stride(w[0], 1) if channels else 1
+    along_k = merged_stride(w.view, 1) if channels else 1
     assert along_k is not None
     for rows in bands:
-        image = _patches(x, w[0].shape, sliding, rows, out_width)
+        image = _patches(x, w.view.shape, sliding, rows, out_width)
         yield (Convolution if image.patches else DenseMatmul)(
             m,
             image,
-            Strided(FLOAT_TYPES[w[1]], w[0].offset, w[0].strides[0], along_k),
+            Strided(FLOAT_TYPES[w.dtype], w.view.offset, w.view.strides[0], along_k),
             _band(y, rows),
             _band(bias, rows) if bias else None,
             epilogue.activation,
@@ -183,25 +191,25 @@ def _problems(
         )
 
 
-def _band(operand: Described, rows: range) -> Strided:
+def _band(operand: TensorSpec, rows: range) -> Strided:
     """Some rows of an operand of the result's shape, as filters × pixels."""
-    view = operand[0].indexed(np.s_[:, :, rows.start : rows.stop])
+    view = operand.view.indexed(np.s_[:, :, rows.start : rows.stop])
     step = merged_stride(view, 2)
     assert step is not None
-    return Strided(FLOAT_TYPES[operand[1]], view.offset, view.strides[1], step)
+    return Strided(FLOAT_TYPES[operand.dtype], view.offset, view.strides[1], step)
 
 
 def _patches(
-    x: Described, w: tuple[int, ...], sliding: Sliding, rows: range, out_width: int
+    x: TensorSpec, w: tuple[int, ...], sliding: Sliding, rows: range, out_width: int
 ) -> Dense:
     """The part of the image under some rows of the result."""
-    (*_, height, width), (_, channel, down, across), offset = x[0]
+    (*_, height, width), (_, channel, down, across), offset = x.view
     stride, (top, left), _, dilation, _ = sliding
     first = rows.start * stride[0] - top
     stop = first + (len(rows) - 1) * stride[0] + (w[2] - 1) * dilation[0] + 1
     right = (out_width - 1) * stride[1] + (w[3] - 1) * dilation[1] + 1 - left
     inside = range(max(first, 0), min(stop, height))
-    n, at = len(rows) * out_width, Strided(FLOAT_TYPES[x[1]], offset, 0, channel)
+    n, at = len(rows) * out_width, Strided(FLOAT_TYPES[x.dtype], offset, 0, channel)
     if not (inside and width and w[1]):  # there is only padding, and so nothing to sum
         return Dense(n, 0, at)
     padded = first < 0 or stop > height or left > 0 or right > width

@@ -12,11 +12,11 @@ from anygemm.encoders.chunks import for_each_chunk
 from anygemm.formats import FORMATS
 from anygemm.formats.base import Format
 from anygemm.ops.arrays import real_array
-from anygemm.runtime.tensor import Tensor
+from anygemm.runtime.tensor import BaseTensor
 
 
 def quantize(
-    matrix: ArrayLike | Tensor, format: str, *, progress: bool = True
+    matrix: ArrayLike | BaseTensor, format: str, *, progress: bool = True
 ) -> NDArray[np.uint8]:
     """Encode [..., k] values as [..., row bytes], for `weight` or for a GGUF file.
 

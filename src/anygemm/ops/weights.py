@@ -77,4 +77,11 @@ def _as_rows(raw: Any, format: Format, shape: tuple[int, ...]) -> NDArray[np.uin
             f"The array's shape is {array.shape}, and the weight's {shape}. Transpose the array "
             "if it is (k, n)."
         )
+    for other in (shape[::-1], (*shape[:-2], shape[-1], shape[-2])):
+        if wanted != array.shape == (*other[:-1], format.row_bytes(other[-1])):
+            raise ArgumentError(
+                f"raw has shape {array.shape}, which holds the rows of a {format.name} weight of "
+                f"shape {other}, not {shape}. Pass {other}: `gguf.GGUFReader` lists axes in "
+                f"reverse. If {shape} is right, pass `raw.ravel()`."
+            )
     return np.ascontiguousarray(array).ravel().view(np.uint8).reshape(wanted)

@@ -1,7 +1,7 @@
 """A device as users hold it."""
 
 import threading
-from typing import NoReturn
+from typing import NoReturn, final
 
 from anygemm.backends.base import Adapter
 from anygemm.core.errors import UnpicklableError
@@ -13,6 +13,7 @@ from anygemm.runtime.recording import Recording
 from anygemm.runtime.settings import without
 
 
+@final
 class Device:
     """A GPU, a software driver or a simulated profile. It opens when first used."""
 

@@ -30,7 +30,7 @@ def missing_driver(interface: str = "vulkan") -> str | None:
 
 
 def _rank(device: Device) -> tuple[int, int, int]:
-    caps = device._caps
+    caps = device._caps  # noqa: SLF001
     memory = 0 if caps.kind == "simulated" else caps.memory_bytes
     interface = list(_BACKENDS).index(device.id.partition(":")[0])
     return get_args(DeviceKind).index(caps.kind), interface, -memory

@@ -63,7 +63,7 @@ class Engine(Binder):
         self._tuned = tuned  # by this process
         self._table: Table | None = None
         self._plans: dict[Any, Plan[Any]] = {}
-        self._launches: dict[tuple[Any, ...], list[Launch]] = {}
+        self._launches: dict[tuple[Any, ...], tuple[list[Launch], int]] = {}  # with the work
         self._scratch = self.pool.take(0)
         self._queued_work, self.submission_work = 0, submission_work(caps)
         tiles = tuple(self._probed(tile) for tile in caps.tiles)
@@ -135,13 +135,13 @@ class Engine(Binder):
         """Queue or record an op. Every eager call passes here."""
         key = (op, *operands, *[memory.buffer for memory in operands.values()])
         with self:
-            launches = self._launches.get(key)
-            if launches is None:
+            if not (bound := self._launches.get(key)):
                 plan = self.sound_plan(op)
                 self.reserve_scratch(plan.scratch_bytes)
                 launches = self.bind(plan.dispatches, {**operands, "scratch": self._scratch})
-                _remember(self._launches, key, launches)
-            if (work := op.work) <= self.submission_work:
+                bound = _remember(self._launches, key, (launches, op.work))
+            launches, work = bound
+            if work <= self.submission_work:
                 self._queue(launches, operands.values(), work)
             else:  # the planner has cut it, so that each dispatch can be submitted by itself
                 for launch in launches:

@@ -30,8 +30,8 @@ def _skip_c_exit_handlers() -> None:
     """
     libc = ctypes.CDLL(None)
     if hasattr(libc, "on_exit"):  # glibc's, which passes the status on
-        libc.on_exit(libc._exit, None)
-        libc.__cxa_atexit(libc.fflush, None, None)
+        libc.on_exit(libc["_exit"], None)
+        libc["__cxa_atexit"](libc.fflush, None, None)
 
 
 if hasattr(os, "register_at_fork"):

@@ -35,10 +35,12 @@ class Pool:
         self._idle_bytes = self._idle_count = 0
 
     def take(self, nbytes: int) -> Allocation:
-        size = max(-(-nbytes // _GRAIN), 1) * _GRAIN
+        size, released = -(-nbytes // _GRAIN) * _GRAIN or _GRAIN, self._released
+        if len(released) == 1 and released[0][0] == size:  # the last result of a loop
+            return Allocation(released.popleft()[1], size, released)
         self.collect()
         buffer = self._pop_idle(size) if size in self._idle else self._allocate(size)
-        return Allocation(buffer, size, self._released)
+        return Allocation(buffer, size, released)
 
     def collect(self, most_bytes: int = _MOST_IDLE_BYTES) -> None:
         """Take in what was released, and free what passes the pool's bounds."""

@@ -21,7 +21,7 @@ class Recipe(NamedTuple):
 
     def follow(self) -> "Reopens":
         made = self.make()
-        if self.path and made._recipe().fingerprint != self.fingerprint:
+        if self.path and made.__getstate__().fingerprint != self.fingerprint:
             raise FormatError(
                 f"{self.path} is not the file that it was where this {type(made).__name__} was "
                 "pickled. Give every worker the same file at that path."

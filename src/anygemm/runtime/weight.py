@@ -105,7 +105,7 @@ def uploaded(
 ) -> Weight:
     """From [..., n, row bytes], which the caller has checked."""
     target = discovery.device(device)
-    engine = target._engine()
+    engine = target._engine()  # noqa: SLF001
     layout = "rows" if raw.ndim > 2 else layout or settings.default_layout()
     stored = plan_storage(FORMATS[format], raw.shape[-2], k, layout, engine.caps, engine.table)
     return Weight(target, engine, stored, raw)

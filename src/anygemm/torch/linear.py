@@ -54,7 +54,8 @@ class Linear(torch.nn.Module):
                 f"The layer is a {type(layer).__name__}, which does not compute as "
                 "`torch.nn.Linear` does. Pass a plain linear layer."
             )
-        if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
+        # PyTorch has no public way to list hooks.
+        if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):  # noqa: SLF001
             raise ArgumentError(
                 "The layer has hooks, which the new one would not run. Remove them, and register "
                 "them on the new layer."

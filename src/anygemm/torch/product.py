@@ -5,12 +5,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from anygemm.core.op import F32, Array, TensorSpec
 from anygemm.core.views import View
-from anygemm.ops.arrays import asarray, float_array
+from anygemm.ops.arrays import float_array
 from anygemm.ops.embedding import embedding
 from anygemm.ops.linear import linear
 from anygemm.ops.matmul import gemm, matmul
-from anygemm.ops.operands import Array, allocated
+from anygemm.ops.operands import allocated
+from anygemm.ops.tensor import asarray
+from anygemm.runtime.internals import engine_of
 from anygemm.runtime.weight import Weight
 
 _DECODED_BYTES = 16 << 20  # of the weight at one time
@@ -41,7 +44,7 @@ def _times_rows(x: Array, w: Weight) -> Array:
         return np.zeros((len(x), k), np.float32)
     step = min(max(_DECODED_BYTES // (4 * k), 1), n)
     source, ids = asarray(x, w.device), asarray(np.arange(n, dtype=np.int32), w.device)
-    decoded = allocated(w.device, w._engine, View.contiguous((step, k)), np.dtype(np.float32))
+    decoded = allocated(w.device, engine_of(w), TensorSpec(View.contiguous((step, k)), F32), source)
     total = matmul(source[:, :step], embedding(ids[:step], w, out=decoded))
     for first in range(step, n, step):
         rows = embedding(ids[first : first + step], w, out=decoded[: n - first])

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from anygemm.backends.base import Launch, Replay
-from anygemm.core.op import Stored
+from anygemm.core.op import Stored, TensorSpec
 from anygemm.core.ops.matmul import DTYPES, Matmul
 from anygemm.core.plan import Plan
 from anygemm.measure.timing import TICK
+from anygemm.ops.tensor import Tensor
 from anygemm.runtime.device import Device
 from anygemm.runtime.engine import Capture, Engine
 from anygemm.runtime.pool import Allocation
-from anygemm.runtime.tensor import Tensor
 from anygemm.tuner.operands import RandomWeight, buffer_bytes, upload_gaussian
 from anygemm.tuner.oracle import Oracle
 
@@ -69,7 +69,9 @@ class Harness:
                 )
             self._engine.backend.replay(run.replay)
         return self._oracle.accepts(
-            lambda view: Tensor(self._device, self._engine, self._y, dtype, view).numpy()
+            lambda view: Tensor(
+                self._device, self._engine, self._y, TensorSpec(view, dtype)
+            ).numpy()
         )
 
     def _bind(

@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 
 from anygemm.core.errors import ArgumentError, warn_caller
 from anygemm.ops.explain import explain
+from anygemm.ops.tensor import Tensor
 from anygemm.runtime import discovery
 from anygemm.runtime.device import Device
-from anygemm.runtime.tensor import Tensor
 from anygemm.runtime.weight import Weight
 from anygemm.tuner.outcome import Tuning
 

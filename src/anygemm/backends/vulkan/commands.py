@@ -2,14 +2,11 @@
 
 import ctypes
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from anygemm.backends.vulkan import _generated as vk
 from anygemm.backends.vulkan.device import Device
 from anygemm.backends.vulkan.hazards import Barrier, Hazards
-
-if TYPE_CHECKING:
-    from anygemm.backends.vulkan.launches import Launch
+from anygemm.backends.vulkan.launches import Launch
 
 CommandBuffer = ctypes.c_void_p
 
@@ -41,7 +38,7 @@ def write_barrier(calls: vk.DeviceCalls, commands: CommandBuffer, barrier: Barri
 
 
 def write_dispatches(
-    calls: vk.DeviceCalls, commands: CommandBuffer, launches: Iterable["Launch"], hazards: Hazards
+    calls: vk.DeviceCalls, commands: CommandBuffer, launches: Iterable[Launch], hazards: Hazards
 ) -> None:
     """Append launches, with barriers between those that depend on each other."""
     for launch in launches:

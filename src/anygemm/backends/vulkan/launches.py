@@ -3,10 +3,10 @@
 import ctypes
 import struct
 from collections.abc import Sequence
+from typing import Any
 
 from anygemm.backends.base import Binding
 from anygemm.backends.vulkan import _generated as vk
-from anygemm.backends.vulkan.bundles import Bundle
 from anygemm.backends.vulkan.conventions import array
 from anygemm.backends.vulkan.device import Device
 from anygemm.backends.vulkan.hazards import Footprint
@@ -39,7 +39,7 @@ class Launch:
         self._pipeline, self._set, self._idle_sets = pipeline, descriptor_set, idle_sets
         self.footprint = footprint
         self.has_led = False  # it has run as the first of several
-        self.bundle: Bundle | None = None
+        self.bundle: Any = None  # the `Bundle` that it leads, which only `Bundler` reads
         # These commands convert no arguments, so 64-bit handles must be C values already.
         layout = ctypes.c_uint64.from_param(pipeline.layout)
         sets = ctypes.byref(ctypes.c_uint64(descriptor_set))

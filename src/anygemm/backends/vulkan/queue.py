@@ -7,7 +7,7 @@ import ctypes
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from anygemm.backends.vulkan import _generated as vk
 from anygemm.backends.vulkan.bundles import Bundler
@@ -20,9 +20,7 @@ from anygemm.backends.vulkan.commands import (
 from anygemm.backends.vulkan.conventions import chain, error_for
 from anygemm.backends.vulkan.device import Device
 from anygemm.backends.vulkan.hazards import Footprint, Hazards
-
-if TYPE_CHECKING:
-    from anygemm.backends.vulkan.launches import Launch
+from anygemm.backends.vulkan.launches import Launch
 
 COMMANDS_PER_SUBMISSION = 96  # enough to spread the cost of submitting, few enough to start soon
 MAX_IN_FLIGHT = 32  # submissions
@@ -81,7 +79,7 @@ class Queue:
         """The number of the submission that holds, or will hold, the last command so far."""
         return self._submitted + (self._open is not None or bool(self._ended))
 
-    def dispatch(self, launches: Sequence["Launch"]) -> None:
+    def dispatch(self, launches: Sequence[Launch]) -> None:
         self._held += launches
         commands = self._open or self._begin()
         if bundle := self._bundler.find(launches):

@@ -11,11 +11,10 @@ from anygemm.bench.dry_run import Setup
 from anygemm.bench.report.sources import Source
 from anygemm.bench.workload import Matrix, _spread
 from anygemm.measure.timing import TICK, Stopwatch, noise
-from anygemm.ops.arrays import asarray
 from anygemm.ops.linear import linear
+from anygemm.ops.tensor import Tensor, asarray
 from anygemm.runtime.device import Device
 from anygemm.runtime.recording import Recording
-from anygemm.runtime.tensor import Tensor
 
 _CHECKED_TOKENS, _CHECKED_ROWS = 32, 512
 

@@ -210,7 +210,7 @@ class Matmul(NamedTuple):
         )
         for name, spec in {**small.inputs, **small.outputs}.items():
             if isinstance(spec, TensorSpec) and name != "norm":
-                small = small.placed(name, small._closed(name, spec.view))
+                small = small.placed(name, self._closed(name, spec.view))
         return small
 
     def placed(self, name: str, view: View) -> Self:

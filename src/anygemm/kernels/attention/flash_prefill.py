@@ -50,7 +50,7 @@ class FlashPrefill:
     f16_subnormals: bool
 
     @property
-    def _stride(self) -> int:
+    def stride(self) -> int:
         """Of a line in shared memory, in octets."""
         return self.heads.size // 8 + 1
 
@@ -64,7 +64,7 @@ class FlashPrefill:
             and (0, 0) not in orders.sum.lane_bits
             and not (self.heads.size % tile.k or self.turn % tile.k or tile.k % 8)
             and self.turn * self.heads.size % (8 * threads) == 0
-            and 2 * 16 * self.turn * self._stride <= caps.max_shared_bytes
+            and 2 * 16 * self.turn * self.stride <= caps.max_shared_bytes
             and threads <= caps.max_invocations
             and self.subgroups <= caps.max_subgroups
         )
@@ -103,8 +103,8 @@ class FlashPrefill:
         scores = [Matrix.splat(sum_type, 0.0)] * (self.turn // side)
         for step, query in enumerate(queries):
             for j, total in enumerate(scores):
-                at = j * side * self._stride + step * side // 8
-                keys = shared.load_matrix(b_type, at, self._stride, column_major=True)
+                at = j * side * self.stride + step * side // 8
+                keys = shared.load_matrix(b_type, at, self.stride, column_major=True)
                 scores[j] = muladd(query, keys, total)
         return scores
 
@@ -114,8 +114,8 @@ class FlashPrefill:
         b_type, side = matrix_types(self.tile)[1], self.tile.m
         for j, weight in enumerate(weights):
             for step, total in enumerate(totals):
-                at = (self.turn + j * side) * self._stride + step * side // 8
-                values = shared.load_matrix(b_type, at, self._stride)
+                at = (self.turn + j * side) * self.stride + step * side // 8
+                values = shared.load_matrix(b_type, at, self.stride)
                 total.value = muladd(weight, values, total.value)
 
 
@@ -124,12 +124,12 @@ class _Stager:
 
     def __init__(self, kernel: FlashPrefill, b: Builder, slot: Value, last: Value) -> None:
         heads, octets, threads = kernel.heads, kernel.heads.size // 8, b.program.invocations
-        self.shared = b.shared("turn", u32x4, 2 * kernel.turn * kernel._stride)
+        self.shared = b.shared("turn", u32x4, 2 * kernel.turn * kernel.stride)
         cache = b.buffer("cache", u32x4)
         own = [divmod(b.invocation + at, octets) for at in range(0, kernel.turn * octets, threads)]
         starts = [heads.line(b, slot, b.workgroup[1] + at, 0) for at in (0, heads.keys)]
         self._places = [
-            (line + at) * kernel._stride + octet for at in (0, kernel.turn) for line, octet in own
+            (line + at) * kernel.stride + octet for at in (0, kernel.turn) for line, octet in own
         ]
         self._load: Callable[[Value | int], list[Value]] = lambda first: [
             cache[(lines + minimum(line + first, last)) * octets + octet]

@@ -2,7 +2,7 @@
 
 from anygemm.lang.ir import Array
 from anygemm.lang.spirv.printer import Printer
-from anygemm.lang.spirv.spec import Access, Capability, Code, Storage
+from anygemm.lang.spirv.spec import Capability, Code, MemoryAccess, Storage
 from anygemm.lang.types import u32x2
 
 
@@ -25,7 +25,7 @@ class AddressedPrinter(Printer):
     def decorate_buffers(self) -> None:
         """They have no variables."""
 
-    def memory_operands(self, array: Array, access: Access) -> tuple[int, ...]:
+    def memory_operands(self, array: Array, access: MemoryAccess) -> tuple[int, ...]:
         if array.binding is None:
             return super().memory_operands(array, access)
-        return Access.Aligned, array.element.nbytes
+        return MemoryAccess.Aligned, array.element.nbytes

@@ -12,12 +12,12 @@ from anygemm.lang.spirv import spec
 from anygemm.lang.spirv.floats import FloatControls
 from anygemm.lang.spirv.module import Module
 from anygemm.lang.spirv.spec import (
-    Access,
     BuiltIn,
     Capability,
     Code,
     Decoration,
     Glsl,
+    MemoryAccess,
     Mode,
     Scope,
     Storage,
@@ -281,10 +281,10 @@ class Printer:
             self.arrays[array] = module.global_variable(array.name, storage, of)
         return self.address(storage, array.element, self.arrays[array], index)
 
-    def memory_operands(self, array: Array, access: Access) -> tuple[int, ...]:
+    def memory_operands(self, array: Array, access: MemoryAccess) -> tuple[int, ...]:
         """In Vulkan's model a barrier orders only the accesses that carry these."""
         if self.vulkan_model and array.binding is None:
-            return access | Access.NonPrivatePointer, self.module.uint(Scope.Workgroup)
+            return access | MemoryAccess.NonPrivatePointer, self.module.uint(Scope.Workgroup)
         return ()
 
     def _op_var(self, op: Op, first: int) -> int:
@@ -296,11 +296,11 @@ class Printer:
         self.add(Code.Store, variable, new)
 
     def _op_load(self, op: Op, index: int) -> int:
-        operands = self.memory_operands(op.attr, Access.MakePointerVisible)
+        operands = self.memory_operands(op.attr, MemoryAccess.MakePointerVisible)
         return self.value(Code.Load, op.type, self.element(op.attr, index), *operands)
 
     def _op_store(self, op: Op, index: int, new: int) -> None:
-        operands = self.memory_operands(op.attr, Access.MakePointerAvailable)
+        operands = self.memory_operands(op.attr, MemoryAccess.MakePointerAvailable)
         self.add(Code.Store, self.element(op.attr, index), new, *operands)
 
     def _op_atomic_and(self, op: Op, index: int, bits: int) -> None:
@@ -370,13 +370,13 @@ class Printer:
     def _op_matrix_load(self, op: Op, index: int, stride: int) -> int:
         array, code = op.attr.array, Code.CooperativeMatrixLoadKHR
         address, layout = self.element(array, index), self.layout(op.attr)
-        operands = self.memory_operands(array, Access.MakePointerVisible) or (0,)
+        operands = self.memory_operands(array, MemoryAccess.MakePointerVisible) or (0,)
         return self.value(code, op.type, address, layout, stride, *operands)
 
     def _op_matrix_store(self, op: Op, index: int, stride: int, matrix: int) -> None:
         array = op.attr.array
         address, layout = self.element(array, index), self.layout(op.attr)
-        operands = self.memory_operands(array, Access.MakePointerAvailable) or (0,)
+        operands = self.memory_operands(array, MemoryAccess.MakePointerAvailable) or (0,)
         self.add(Code.CooperativeMatrixStoreKHR, address, matrix, layout, stride, *operands)
 
     def layout(self, access: MatrixAccess) -> int:

@@ -178,7 +178,7 @@ class Mode(IntEnum):
     RoundingModeRTE = 4462
 
 
-class Access(IntEnum):
+class MemoryAccess(IntEnum):
     """Bits of a memory operand."""
 
     Aligned = 0x02
