@@ -11,12 +11,17 @@ import numpy as np
 
 import anygemm as ag
 from anygemm.core.caps import Caps
-from anygemm.core.op import ERROR_BOUNDS, Stored
+from anygemm.core.op import Stored
 from anygemm.core.ops.matmul import Matmul, QuantizedMatmul, Strided
+from anygemm.core.plan import Plan
+from anygemm.measure.timing import Stopwatch, is_gpu
+from anygemm.planner.choose import plan_choice
 from anygemm.planner.devices import processors
+from anygemm.planner.family import Choice
 from anygemm.planner.matmul.costs import Cost, workgroups
 from anygemm.planner.matmul.quantized_rules import FRAGMENT_KERNELS, fragment_config, fragment_times
-from benchmarks.sweep import Trial, sweep
+from anygemm.tuner.harness import Harness
+from anygemm.tuner.operands import RandomWeight
 
 SHAPES = (
     "512x2048,3072x1024,1024x4096,2048x2048,896x4864,1024x8192,1536x8960,4096x4096,8192x2048,"
@@ -54,17 +59,31 @@ def fit(
     return cost, error
 
 
-def trials(kernel, args: argparse.Namespace, caps: Caps) -> Iterator[Trial]:
-    tile = kernel.tile.m, kernel.tile.n, kernel.tile.k
-    config = {**kernel.describe(), "tile": tile}
-    lists = (text.split(",") for text in (args.formats, args.shapes, args.m))
-    for format, shape, m in product(*lists):
+def plans(kernel, problem: Matmul, caps: Caps) -> Iterator[tuple[int, Plan]]:
+    for splits in fragment_times(kernel, Cost(0, 0, 0), problem, caps):
+        launched = splits * workgroups(problem, kernel.block_m, kernel.block_n)
+        if splits == 1 or launched <= 4 * processors(caps):
+            yield splits, plan_choice(problem, caps, Choice(kernel, splits), "fitted", {})
+
+
+def harnesses(args: argparse.Namespace, on_gpu: bool) -> Iterator[tuple[Matmul, Harness]]:
+    for format, shape in product(args.formats.split(","), args.shapes.split(",")):
         n, k = map(int, shape.split("x"))
-        problem = problem_of(format, int(m), n, k)
-        for splits in fragment_times(kernel, Cost(0, 0, 0), problem, caps):
-            launched = splits * workgroups(problem, kernel.block_m, kernel.block_n)
-            if splits == 1 or launched <= 4 * processors(caps):
-                yield Trial(format, int(m), kernel.name, config, splits, n, k)
+        problems = [problem_of(format, int(m), n, k) for m in args.m.split(",")]
+        weight = RandomWeight(w := problems[0].w)
+        copies = weight.copies(ag.device(), w, on_gpu)
+        for problem in problems:
+            harness = Harness(ag.device(), problem, weight)
+            harness.copies[w.layout] = copies
+            yield problem, harness
+
+
+def seconds(harness: Harness, plan: Plan, watch: Stopwatch) -> float:
+    if not harness.is_right(plan):
+        raise SystemExit(f"This plan gives a wrong result:\n{plan}")
+    rough = watch.sample(harness.record(plan, 1))
+    count = watch.repeats(rough, len(harness.copies["fragment"]))
+    return watch.medians([harness.record(plan, count)])[0]
 
 
 def main() -> None:
@@ -75,27 +94,22 @@ def main() -> None:
     parser.add_argument("--formats", default="Q4_K,Q6_K")
     parser.add_argument("--shapes", default=SHAPES, help="NxK,...")
     args = parser.parse_args()
-    caps = ag.device()._engine().caps
+    engine = ag.device()._engine()
+    caps, on_gpu = engine.caps, is_gpu(ag.device())
     keys = [tuple(map(int, text.split(","))) for text in args.configs]
-    kernels = [fragment_config(args.kernel, key, caps) for key in keys]
-    by_kernel = [list(trials(kernel, args, caps)) for kernel in kernels]
-    # In order of weight, so that each worker uploads few.
-    ordered = sorted(
-        (it for own in by_kernel for it in own), key=lambda it: (it.format, it.n, it.k)
-    )
-    results = sweep(ordered)
-    for key, kernel, own in zip(keys, kernels, by_kernel, strict=True):
-        found = [result for result in results if result["trial"] in own]
-        if not found or not all(result["error"] <= ERROR_BOUNDS["f16"] for result in found):
-            raise SystemExit(f"{key} cannot run, or gave a wrong result.")
-        times = {
-            (problem_of(it.format, it.m, it.n, it.k), it.splits): 1e3 * result["microseconds"]
-            for result in found
-            for it in [result["trial"]]
-        }
-        registers = -(-int(found[0]["statistics"].get("Register Count", 255)) // 8) * 8
+    kernels = {key: fragment_config(args.kernel, key, caps) for key in keys}
+    watch, times, shaders = Stopwatch(on_gpu, 0.4), {key: {} for key in keys}, {}
+    for (problem, harness), key in ((it, key) for it in harnesses(args, on_gpu) for key in keys):
+        for splits, plan in plans(kernels[key], problem, caps):
+            times[key][problem, splits] = 1e9 * seconds(harness, plan, watch)
+            own = (it.shader for it in plan.dispatches if it.shader.name == plan.kernel)
+            shaders.setdefault(key, next(own))
+    for key, kernel in kernels.items():
+        with engine:
+            told = engine.backend.statistics(engine.compile(shaders[key]).pipeline)
+        registers = -(-int(told.get("Register Count", 255)) // 8) * 8
         resident = max(REGISTERS // (registers * kernel.invocations), 1)
-        cost, error = fit(kernel, times, resident, caps)
+        cost, error = fit(kernel, times[key], resident, caps)
         print(f"    {key}: Cost{tuple(cost)},  # within {error:.0%}")
 
 

@@ -1,7 +1,7 @@
 """llama.cpp's Vulkan back end through ctypes: the peer that anygemm is timed against.
 
 The libraries are conda-forge's (`micromamba create -p PREFIX -c conda-forge llama.cpp`), and
-`LlamaCpp` takes PREFIX/lib. On a software driver, set GGML_VK_VISIBLE_DEVICES=0.
+`fair_peer` takes PREFIX/lib. On a software driver, set GGML_VK_VISIBLE_DEVICES=0.
 
 A product is set up as llama.cpp sets up a model's: weights and activations already on the device,
 and many nodes in one graph, so that the host records commands while the device works.
@@ -21,6 +21,17 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
+import anygemm as ag
+from anygemm.runtime.settings import disabled_features
+
+LLAMA = "llama.cpp"
+# What takes from llama.cpp each feature that ANYGEMM_DISABLE takes from us.
+SWITCHES = {
+    "coopmat": ("COOPMAT", "COOPMAT2"),
+    "subgroups": ("COOPMAT", "COOPMAT2"),  # it has no switch for the rest
+    "f16": ("F16", "COOPMAT", "COOPMAT2"),
+    "int8": ("INTEGER_DOT_PRODUCT",),
+}
 PRECISION_F32 = 10  # GGML_PREC_F32
 USAGE_WEIGHTS, USAGE_COMPUTE = 1, 2  # GGML_BACKEND_BUFFER_USAGE_*
 ROWS_PER_CHUNK = 64
@@ -103,9 +114,8 @@ class LlamaCpp:
         # On NVIDIA, a build that does not say NV_coopmat2 is much slower, and no fair peer.
         self.matrix_cores = rest.split()[0] if found else "unknown"
         build = f"ggml {ggml.ggml_version().decode()}, commit {ggml.ggml_commit().decode()}"
-        self.description = (
-            f"llama.cpp ({build}) on {name.value.decode()}, matrix cores: {self.matrix_cores}"
-        )
+        self.device_name = name.value.decode()
+        self.version = f"{LLAMA} Vulkan ({build}, matrix cores: {self.matrix_cores})"
 
     def quantize(self, matrix: NDArray[np.floating], format: str) -> NDArray[np.uint8]:
         """The bytes that llama-quantize would write for `matrix`, as [n, row_bytes].
@@ -161,6 +171,22 @@ class LlamaCpp:
         return Product(
             self._ggml, weight, format, shape, activations, f32_sums, copies, count, beside
         )
+
+
+def fair_peer(lib_folder: Path, device: ag.Device) -> LlamaCpp:
+    """On our device and held to our features, as are the programs that this process starts."""
+    for feature in disabled_features():
+        os.environ.update({f"GGML_VK_DISABLE_{it}": "1" for it in SWITCHES[feature]})
+    peer = LlamaCpp(lib_folder)
+    if device.name not in peer.device_name:
+        raise SystemExit(
+            f"anygemm is on {device.name}, and {LLAMA} on {peer.device_name}. Choose one with "
+            "ANYGEMM_DEVICE or GGML_VK_VISIBLE_DEVICES."
+        )
+    held = "GGML_VK_DISABLE_COOPMAT2" in os.environ
+    if "NVIDIA" in device.name and not held and peer.matrix_cores != "NV_coopmat2":
+        raise SystemExit(f"{peer.version} is no fair peer. Use a build that says NV_coopmat2.")
+    return peer
 
 
 class Product:

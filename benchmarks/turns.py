@@ -13,13 +13,19 @@ from threading import BrokenBarrierError
 class Turns:
     def __init__(self, manager, workers: int) -> None:
         self._meeting, self._lock = manager.Barrier(workers), manager.Lock()
+        self._begun = manager.Event()
 
     @contextmanager
-    def alone(self) -> Iterator[None]:
-        """Every worker enters once. While one is inside, the others only wait."""
+    def alone(self) -> Iterator[bool]:
+        """Every worker enters equally often. While one is inside, the others only wait.
+
+        It gives True to the very first, for whom the device is cold.
+        """
         self._meeting.wait()
         with self._lock:
-            yield
+            first = not self._begun.is_set()
+            self._begun.set()
+            yield first
         self._meeting.wait()
 
     def _run(self, work: Callable, share: Sequence) -> list:

@@ -1,6 +1,6 @@
 """Which kernel and config suit a dense product.
 
-`benchmarks.dense` checks these rules.
+The scoreboard's part `dense` checks these rules.
 """
 
 import re
