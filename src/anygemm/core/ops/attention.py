@@ -1,0 +1,343 @@
+"""y = softmax(scale · q kᵀ) v, over given keys and values or over a paged cache."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anygemm.core.errors import ArgumentError
+from anygemm.core.op import BOOL, F16, I32, Array, Arrays, Precision, Shape, TensorSpec
+from anygemm.core.views import View
+
+PAGE = 64  # positions
+HEADER = 4  # the numbers before the pages in a row of a page table
+MOST_HEAD_SIZE = 512
+
+
+class Run(NamedTuple):
+    """Neighbouring tokens of a pass, at consecutive positions of one sequence."""
+
+    start: int
+    tokens: int
+    pages: Sequence[int]  # the sequence's, in order; padding has none
+
+
+class PassShape(NamedTuple):
+    """All that a recording knows of a pass; the rest is in its page table.
+
+    That has a row for each run: its first token, its count of tokens, its first position, the
+    length of its sequence, and then its pages. The rows of chunks come before those of single
+    tokens, and after the rows comes each token's row. Padding is a run of a sequence of length 0.
+    """
+
+    tokens: int
+    chunks: int  # rows; with none, token i has row i
+    singles: int  # rows
+    depth: int  # no sequence is longer
+
+    @property
+    def row_length(self) -> int:
+        return HEADER + -(-self.depth // PAGE)
+
+    @property
+    def rows_end(self) -> int:
+        return (self.chunks + self.singles) * self.row_length
+
+    @property
+    def table_spec(self) -> TensorSpec:
+        return TensorSpec(View.contiguous((self.rows_end + self.tokens,)), I32)
+
+    def page_table(self, runs: Sequence[Run]) -> Array:
+        """For runs in the order of their tokens. The tokens that are left over are padding."""
+        table, end = np.zeros(self.rows_end + self.tokens, I32), self.rows_end
+        spare, length = self.tokens - sum(run.tokens for run in runs), self.row_length
+        padding = [Run(0, spare, ())] if self.chunks else [Run(0, 1, ())] * spare
+        chunk_rows, single_rows = iter(range(self.chunks)), iter(range(self.chunks, end // length))
+        first = 0
+        for start, count, pages in (*runs, *padding):
+            row = next(chunk_rows if self.chunks and (count > 1 or not pages) else single_rows)
+            numbers = first, count, start, start + count if pages else 0, *pages
+            table[row * length : row * length + len(numbers)] = numbers
+            table[end + first : end + first + count] = row
+            first += count
+        return table
+
+
+@dataclass(frozen=True)
+class Contiguous:
+    """k and v are all there is. Operands are [batch, tokens, heads, size], with any strides."""
+
+    start: int = 0  # the first query's position among the keys
+
+
+@dataclass(frozen=True)
+class Paged:
+    """k and v are appended to the cache first. Operands are [tokens, heads, size].
+
+    A query, key or value beyond the range of f16 gives NaN.
+    """
+
+    cache: TensorSpec  # state: contiguous f16 [pages, keys and values, heads, PAGE, size]
+    page_table: TensorSpec
+    shape: PassShape
+
+
+@dataclass(frozen=True)
+class Causal:
+    """A token sees its own position and those before."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """A token sees the last `size` positions, its own among them."""
+
+    size: int
+
+
+@dataclass(frozen=True)
+class MaskTensor:
+    """The operand "mask": true where a key is seen, or floats that are added to the scores."""
+
+    spec: TensorSpec  # q's shape, with positions in place of its last axis
+    within: Causal | Window | None = None
+
+
+@dataclass(frozen=True)
+class HeadNorm:
+    """An RMS norm of each head of q and of k, by the weights "q_norm" and "k_norm"."""
+
+    q: TensorSpec  # [size]
+    k: TensorSpec
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Turns the first `span` elements of each head of q and k, after their norm."""
+
+    table: TensorSpec  # the operand "rope": [positions, span], a cosine and a sine for each pair
+    adjacent: bool  # neighbours turn together; else an element and the one half a span further
+
+    @property
+    def span(self) -> int:
+        return self.table.view.shape[1]
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Neighbouring heads of q share a head of k and v. A token that sees nothing gives zeros."""
+
+    q: TensorSpec
+    k: TensorSpec
+    v: TensorSpec
+    y: TensorSpec
+    kv: Contiguous | Paged = Contiguous()
+    mask: Causal | Window | MaskTensor | None = None
+    scale: float | None = None  # 1 / √size unless given
+    softcap: float | None = None  # scores become softcap · tanh(score / softcap), before the mask
+    sinks: TensorSpec | None = None  # [heads]: one more score, which has no value
+    norm: HeadNorm | None = None
+    rope: Rope | None = None
+
+    def __post_init__(self) -> None:
+        q, k, v, y = (it.view.shape for it in (self.q, self.k, self.v, self.y))
+        paged = isinstance(self.kv, Paged)
+        if not (
+            len(q) == len(k) == (3 if paged else 4)
+            and (k[0], k[-1], k[:-1], y) == (q[0], q[-1], v[:-1], (*q[:-1], v[-1]))
+            and 0 not in (*q, *v)
+            and q[-2] % k[-2] == 0
+        ):
+            raise ArgumentError(f"Attention cannot take q {q}, k {k} and v {v} into {y}.")
+        if max(q[-1], v[-1]) > MOST_HEAD_SIZE or (paged and (q[-1] % 8 or k != v)):
+            raise ArgumentError(
+                f"Attention takes heads of up to {MOST_HEAD_SIZE} elements, and in a cache one "
+                f"multiple of 8 for keys and values. These have {k[-1]} and {v[-1]}."
+            )
+        if (self.norm or self.rope) and not paged:
+            raise ArgumentError("Attention norms and turns only the keys that it appends.")
+        if self.rope and (self.rope.span % 2 or not 0 < self.rope.span <= q[-1]):
+            raise ArgumentError(f"Rope cannot turn {self.rope.span} of a head's {q[-1]} elements.")
+
+    @property
+    def inputs(self) -> dict[str, TensorSpec]:
+        specs = {"q": self.q, "k": self.k, "v": self.v}
+        if isinstance(self.kv, Paged):
+            specs |= {"cache": self.kv.cache, "page_table": self.kv.page_table}
+        if isinstance(self.mask, MaskTensor):
+            specs["mask"] = self.mask.spec
+        if self.sinks:
+            specs["sinks"] = self.sinks
+        if self.norm:
+            specs |= {"q_norm": self.norm.q, "k_norm": self.norm.k}
+        if self.rope:
+            specs["rope"] = self.rope.table
+        return specs
+
+    @property
+    def outputs(self) -> dict[str, TensorSpec]:
+        return {"y": self.y} | ({"cache": self.kv.cache} if isinstance(self.kv, Paged) else {})
+
+    @property
+    def batch(self) -> int:
+        return prod(self.q.view.shape[:-3])
+
+    @property
+    def tokens(self) -> int:
+        return self.q.view.shape[-3]
+
+    @property
+    def heads(self) -> int:
+        return self.q.view.shape[-2]
+
+    @property
+    def kv_heads(self) -> int:
+        return self.k.view.shape[-2]
+
+    @property
+    def size(self) -> int:
+        return self.q.view.shape[-1]
+
+    @property
+    def value_size(self) -> int:
+        return self.v.view.shape[-1]
+
+    @property
+    def band(self) -> Causal | Window | None:
+        """The part of the mask that follows from positions."""
+        return self.mask.within if isinstance(self.mask, MaskTensor) else self.mask
+
+    @property
+    def depth(self) -> int:
+        """The most positions that a token sees."""
+        held = self.kv.shape.depth if isinstance(self.kv, Paged) else self.k.view.shape[1]
+        return min(held, self.band.size) if isinstance(self.band, Window) else held
+
+    @property
+    def factor(self) -> float:
+        return self.size**-0.5 if self.scale is None else self.scale
+
+    @property
+    def work(self) -> int:
+        return self.batch * self.tokens * self.depth * self.heads * (self.size + self.value_size)
+
+    def summary(self) -> str:
+        kind = "paged" if isinstance(self.kv, Paged) else f"{self.k.dtype}"
+        return (
+            f"attention of {self.batch * self.tokens} tokens over {self.depth} {kind} positions, "
+            f"{self.heads} heads on {self.kv_heads} of size {self.size}"
+        )
+
+    def miniature(self, config: Any) -> "Attention":
+        """Deep enough for a second iteration of the kernel's main loop."""
+        kv, mask, rope, depth = self.kv, self.mask, self.rope, config.turn + PAGE + 9
+        if isinstance(kv, Paged):
+            singles = min(kv.shape.singles, 1)
+            shape = (
+                PassShape(39, 2, singles, depth) if kv.shape.chunks else PassShape(3, 0, 3, depth)
+            )
+            pages = 2 * -(-depth // PAGE)
+            cache = TensorSpec(View.contiguous((pages, *kv.cache.view.shape[1:])), F16)
+            kv = Paged(cache, shape.table_spec, shape)
+            queries: Shape = (shape.tokens,)
+            keys = queries
+        else:
+            kv, queries, keys = Contiguous(depth - 19), (2, 19), (2, depth)
+        if isinstance(mask, MaskTensor):
+            mask = replace(mask, spec=_resized(mask.spec, (*queries, self.heads, depth)))
+        q, y = (_resized(it, (*queries, *it.view.shape[-2:])) for it in (self.q, self.y))
+        k, v = (_resized(it, (*keys, *it.view.shape[-2:])) for it in (self.k, self.v))
+        rope = rope and replace(rope, table=_resized(rope.table, (depth, rope.span)))
+        return replace(self, q=q, k=k, v=v, y=y, kv=kv, mask=mask, rope=rope)
+
+    def example(self, rng: np.random.Generator) -> Arrays:
+        """Sequences as deep as the cache and the rope's table allow, on shuffled pages."""
+        if not isinstance(self.kv, Paged):
+            return {}
+        shape, free = self.kv.shape, rng.permutation(self.kv.cache.view.shape[0]).tolist()
+        depth = min(shape.depth, self.rope.table.view.shape[0]) if self.rope else shape.depth
+        counts = [shape.tokens - shape.singles] * bool(shape.chunks) + [1] * shape.singles
+        runs: list[Run] = []
+        for count in counts:
+            length = min(depth - len(runs), len(free) * PAGE)
+            if length < count:
+                break
+            runs.append(Run(length - count, count, [free.pop() for _ in range(-(-length // PAGE))]))
+        return {"page_table": shape.page_table(runs)}
+
+    def reference(self, arrays: Arrays) -> dict[str, Array]:
+        y, mask = np.zeros(self.y.view.shape), arrays.get("mask")
+        if isinstance(self.kv, Contiguous):
+            positions = self.kv.start + np.arange(self.tokens)
+            for i, (q, k, v) in enumerate(zip(*(arrays[name] for name in "qkv"), strict=True)):
+                y[i] = self._attended(q, k, v, positions, None if mask is None else mask[i], arrays)
+            return {"y": y}
+        cache = arrays["cache"].copy()
+        for tokens, positions, pages in _runs(self.kv.shape, arrays["page_table"]):
+            q, k = (self._turned(name, arrays, tokens, positions) for name in "qk")
+            new = np.stack([k, arrays["v"][tokens]], axis=1).astype(F16)
+            cache[pages[positions // PAGE], :, :, positions % PAGE] = new
+            held = np.arange(positions[-1] + 1)
+            k, v = cache[pages[held // PAGE], :, :, held % PAGE].swapaxes(0, 1)
+            own = None if mask is None else mask[tokens, :, : len(held)]
+            y[tokens] = self._attended(q, k, v, positions, own, arrays)
+        return {"y": y, "cache": cache}
+
+    def tolerance(self, arrays: Arrays, precision: Precision) -> float:
+        """It grows with the scores, since their errors pass through an exponential."""
+        narrowed = precision != "f32" or isinstance(self.kv, Paged)
+        spread = abs(self.factor) * self.size**0.5 * (2 if self.rope else 1)
+        return float((1e-2 if narrowed else 1e-4) * max(1, spread))
+
+    def _turned(self, name: str, arrays: Arrays, tokens: slice, positions: Array) -> Array:
+        x = arrays[name][tokens].copy()
+        if self.norm:
+            x /= np.sqrt((x * x).mean(-1, keepdims=True) + self.norm.epsilon)
+            x *= arrays[f"{name}_norm"]
+        if self.rope:
+            span, turns = self.rope.span, arrays["rope"][positions, None]
+            halves = np.arange(span).reshape(2, -1)
+            real, imaginary = np.arange(span).reshape(-1, 2).T if self.rope.adjacent else halves
+            z = (x[..., real] + 1j * x[..., imaginary]) * (turns[..., ::2] + 1j * turns[..., 1::2])
+            x[..., real], x[..., imaginary] = z.real, z.imag
+        return x
+
+    def _attended(
+        self, q: Array, k: Array, v: Array, positions: Array, mask: Array | None, arrays: Arrays
+    ) -> Array:
+        """One sequence. Scores are [heads, tokens, positions]."""
+        k, v = (it.swapaxes(0, 1).repeat(self.heads // self.kv_heads, axis=0) for it in (k, v))
+        scores = q.swapaxes(0, 1) @ k.swapaxes(1, 2) * self.factor
+        if self.softcap:
+            scores = self.softcap * np.tanh(scores / self.softcap)
+        if mask is not None:
+            scores += (np.where(mask, 0, -np.inf) if mask.dtype == BOOL else mask).swapaxes(0, 1)
+        if self.band:
+            age = positions[:, None] - np.arange(k.shape[1])
+            oldest = self.band.size if isinstance(self.band, Window) else np.inf
+            scores[:, (age < 0) | (age >= oldest)] = -np.inf
+        sinks = arrays["sinks"][:, None, None] if self.sinks else np.finfo(float).min
+        row_max = np.maximum(scores.max(-1, keepdims=True), sinks)
+        weights = np.exp(scores - row_max)
+        weights /= weights.sum(-1, keepdims=True) + np.exp(sinks - row_max)
+        y: Array = (weights @ v).swapaxes(0, 1)
+        return y
+
+
+def _runs(shape: PassShape, table: Array) -> Iterator[tuple[slice, Array, Array]]:
+    """The tokens, positions and pages of each run but padding."""
+    for row in table[: shape.rows_end].reshape(-1, shape.row_length):
+        first, count, start, length = row[:HEADER]
+        if length:
+            yield slice(first, first + count), start + np.arange(count), row[HEADER:]
+
+
+def _resized(spec: TensorSpec, shape: Shape) -> TensorSpec:
+    """Of another shape, and aligned as it was."""
+    view = spec.view
+    strides = [view.strides[-1] if view.strides[-1] in (0, 1) else 2]
+    for size, stride in zip(shape[:0:-1], view.strides[-2::-1], strict=True):
+        strides.insert(0, -(-size * max(strides[0], 1) // 8) * 8 + stride % 8)
+    return spec._replace(view=View(shape, tuple(strides), view.offset % 8))
