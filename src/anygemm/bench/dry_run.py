@@ -16,6 +16,7 @@ from anygemm.ops.operands import require_one_of
 from anygemm.planner.storage import plan_storage
 from anygemm.runtime import settings
 from anygemm.runtime.device import Device
+from anygemm.runtime.internals import caps_of, engine_of
 
 
 @dataclass(frozen=True)
@@ -42,14 +43,14 @@ def plan_product(format: str, m: int, n: int, k: int, setup: Setup) -> Plan[Matm
             f"Use a multiple of {found.block}, such as {above}."
         )
     # Planning what cannot be held would take minutes, and timing it would fill the host first.
-    needed, memory = n * found.row_bytes(k) + 4 * m * (k + n), setup.device._caps.memory_bytes
+    needed, memory = n * found.row_bytes(k) + 4 * m * (k + n), caps_of(setup.device).memory_bytes
     if memory and needed > memory:
         raise OutOfMemoryError(
             f"M = {m}, N = {n} and K = {k} take {needed:,} bytes, and {setup.device.name} has "
             f"{memory:,}. Use smaller sizes."
         )
     require_one_of("layout", setup.layout, LAYOUTS)
-    engine = setup.device._engine()  # opened, since a plan depends on the probed element order
+    engine = engine_of(setup.device)  # opened, since a plan depends on the probed element order
     layout = setup.layout or settings.default_layout()
     stored = plan_storage(found, n, k, layout, engine.caps, engine.table)
     x = View.contiguous((m, k)), np.dtype(np.float32)

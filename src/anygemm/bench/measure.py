@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-import numpy as np
+from functools import partial
 
-from anygemm.bench.workload import Matrix, Workload
+from anygemm.measure.workloads import Matrix, Workload
 from anygemm.core.op import ERROR_BOUNDS
 from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Plan
@@ -12,6 +12,7 @@ from anygemm.formats import find_format
 from anygemm.measure.timing import Stopwatch
 from anygemm.ops.linear import explain
 from anygemm.runtime.device import Device
+from anygemm.runtime.internals import timed_run
 
 
 @dataclass(frozen=True)
@@ -49,14 +50,8 @@ def measure(
 ) -> Measurement:
     """One product's time by the device's clock, f32 in and out, and the timed output's error."""
     work = Workload(matrix, m)
-    timer = work.record(kernel=kernel, precision=precision)._time
+    timer = partial(timed_run, work.record(kernel=kernel, precision=precision))
     # Only now, since recording may have set a kernel aside.
     plan = explain(work.inputs[0], matrix.copies[0], kernel=kernel, precision=precision)
     (total,) = Stopwatch(matrix.on_gpu).medians([timer])
     return Measurement(plan, matrix.raw.nbytes, total / work.count, work.error(work.output.numpy()))
-
-
-def random_matrix(format: str, n: int, k: int, device: Device, layout: str | None = None) -> Matrix:
-    found = find_format(format)
-    raw = found.random_rows(np.random.default_rng(0), n, k)
-    return Matrix(raw, found.name, (n, k), device, layout)

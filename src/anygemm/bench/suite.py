@@ -6,8 +6,8 @@ from math import prod
 from typing import NamedTuple
 
 from anygemm.bench.dry_run import Setup, is_matrix, plan_product
-from anygemm.bench.measure import Measurement, measure, random_matrix
-from anygemm.bench.workload import Matrix
+from anygemm.bench.measure import Measurement, measure
+from anygemm.measure.workloads import Matrix, random_matrix
 from anygemm.core.errors import ArgumentError, KernelError, OutOfMemoryError, SizeError
 from anygemm.formats import FORMATS, find_format
 from anygemm.gguf_file import GgufFile, TensorInfo

@@ -12,6 +12,8 @@ from anygemm.runtime.binder import Binder
 from anygemm.runtime.pool import Allocation
 from anygemm.runtime.slabs import upload_slab
 
+_DISTINCT_VALUES = 1_000_003  # repeating is cheaper than drawing, and no tile divides a prime
+
 
 def fault(binder: Binder, plan: Plan[Any], precision: Precision) -> str | None:
     """What is wrong with a small plan's results, if anything. It runs even inside a recording."""
@@ -22,7 +24,9 @@ def fault(binder: Binder, plan: Plan[Any], precision: Precision) -> str | None:
         if isinstance(spec, Stored):
             memory[f"{name}0"], arrays[name] = _random_weight(binder, spec, rng)
         else:
-            memory[name], arrays[name] = _random_tensor(binder, spec, example.get(name), rng)
+            flat = random_buffer(spec, example.get(name), rng)
+            memory[name] = binder.upload(flat.view(np.uint8))
+            arrays[name] = spec.view.over(flat.astype(float) if spec.dtype.kind == "f" else flat)
     for name, (view, dtype) in op.outputs.items():
         if name not in memory:
             memory[name] = upload_nan(binder, view.reach().stop * dtype.itemsize)
@@ -36,8 +40,7 @@ def fault(binder: Binder, plan: Plan[Any], precision: Precision) -> str | None:
             found = np.empty(view.reach().stop, dtype)
             with binder:
                 binder.backend.read(memory[name].buffer, 0, found.view(np.uint8))
-            rounding = (2e-3 if dtype == F16 else 1e-5) * (abs(expected * 1.0) + 1)
-            if why := difference(view.over(found) * 1.0, expected * 1.0, tolerance + rounding):
+            if why := mismatch(view.over(found), expected, tolerance):
                 return why
     return None
 
@@ -46,10 +49,12 @@ def upload_nan(binder: Binder, nbytes: int) -> Allocation:
     return binder.upload(np.full(nbytes, 0xFF, np.uint8))  # NaN in f32 and in f16
 
 
-def difference(found: Array, expected: Array, allowed: Array | float) -> str | None:
+def mismatch(found: Array, expected: Array, tolerance: Array | float) -> str | None:
     """Where the reference is not finite, the example lay outside a function's domain."""
     with np.errstate(all="ignore"):
-        wrong = ~(abs(found - expected) <= allowed) & np.isfinite(expected)
+        rounding = (2e-3 if found.dtype == F16 else 1e-5) * (abs(expected * 1.0) + 1)
+        found, expected = found * 1.0, expected * 1.0
+        wrong = ~(abs(found - expected) <= tolerance + rounding) & np.isfinite(expected)
     if not wrong.any():
         return None
     return (
@@ -58,22 +63,25 @@ def difference(found: Array, expected: Array, allowed: Array | float) -> str | N
     )
 
 
-def _random_tensor(
-    binder: Binder, spec: TensorSpec, values: Array | None, rng: np.random.Generator
-) -> tuple[Allocation, Array]:
+def random_buffer(spec: TensorSpec, values: Array | None, rng: np.random.Generator) -> Array:
+    """A whole buffer: Gaussian floats or small integers, with any `values` in the spec's places."""
     view, dtype = spec
-    count = view.reach().stop
+    count = min(view.reach().stop, _DISTINCT_VALUES)
     is_float = dtype.kind == "f"
     drawn = rng.standard_normal(count, np.float32) if is_float else rng.integers(0, 9, count)
-    flat = drawn.astype(dtype)
+    flat = np.resize(drawn.astype(dtype), view.reach().stop)
     if values is not None:
         view.over(flat)[...] = values
-    return binder.upload(flat.view(np.uint8)), view.over(flat.astype(float) if is_float else flat)
+    return flat
+
+
+def decoded(raw: Array, format: str) -> Array:
+    import gguf  # slow to import
+
+    return gguf.dequantize(raw, gguf.GGMLQuantizationType[format]).astype(np.float64)
 
 
 def _random_weight(binder: Binder, w: Stored, rng: np.random.Generator) -> tuple[Allocation, Array]:
-    import gguf  # slow to import
-
     raw = FORMATS[w.format].random_rows(rng, w.n, w.k)
-    values = gguf.dequantize(raw, gguf.GGMLQuantizationType[w.format]).astype(np.float64)
+    values = decoded(raw, w.format)
     return upload_slab(binder, find_packing(FORMATS[w.format], w.layout), raw, w.k), values

@@ -13,8 +13,8 @@ from anygemm.measure.timing import Stopwatch, beats
 from anygemm.planner.choose import choice_refusal, plan_choice
 from anygemm.planner.storage import plan_storage
 from anygemm.planner.table import Shape, Table
+from anygemm.runtime.internals import engine_of
 from anygemm.runtime.device import Device
-from anygemm.tuner.operands import RandomWeight
 from anygemm.tuner.outcome import TunedLayout
 from anygemm.tuner.pipelines import Pipelines
 from anygemm.tuner.search import Search
@@ -25,10 +25,10 @@ _MOST_LOSS = 1.1  # at any one M
 class LayoutContest:
     """Every layout runs each M's champion, against the layout that an upload would get now."""
 
-    def __init__(self, device: Device, weight: RandomWeight, searches: Sequence[Search]) -> None:
-        self._device, self._weight, self._searches = device, weight, searches
+    def __init__(self, device: Device, searches: Sequence[Search]) -> None:
+        self._searches = searches
         self._choices = [search.champion.choice for search in searches]
-        engine, w = device._engine(), searches[0].problem.w
+        engine, w = engine_of(device), searches[0].problem.w
         caps, format = engine.caps, FORMATS[w.format]
         self._shape = Shape(w.format, w.n, w.k)
         self._default = plan_storage(format, w.n, w.k, None, caps, engine.table).layout
@@ -42,7 +42,7 @@ class LayoutContest:
                 if not any(choice_refusal(choice, problem, caps) for problem, choice in pairs):
                     self.plans[layout] = [plan_choice(p, caps, c, "tuned", {}) for p, c in pairs]
 
-    def upload(self, pipelines: Pipelines, on_gpu: bool) -> None:
+    def upload(self, pipelines: Pipelines) -> None:
         """Give each layout that compiled well its copies, and drop the others."""
         for layout, plans in list(self.plans.items()):
             fit = all(
@@ -51,13 +51,11 @@ class LayoutContest:
                 and (layout == self._default or pipelines.spilled(plan) <= search.most_spilled)
                 for search, plan in zip(self._searches, plans, strict=True)
             )
-            if fit and layout not in self._searches[0].harness.copies:
-                with suppress(OutOfMemoryError):
-                    copies = self._weight.copies(self._device, self._stored[layout], on_gpu)
-                    for search in self._searches:
-                        search.harness.copies[layout] = copies
-            if not fit or layout not in self._searches[0].harness.copies:
-                del self.plans[layout]
+            with suppress(OutOfMemoryError):
+                if fit:
+                    self._searches[0].harness.matrix(self._stored[layout])
+                    continue
+            del self.plans[layout]
 
     def decide(self, stopwatch: Stopwatch, deadline: float) -> tuple[TunedLayout, Table] | None:
         """The outcome and what it adds to the table; None if there was no contest."""

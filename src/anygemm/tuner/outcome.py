@@ -3,27 +3,36 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeGuard
 
-from anygemm.core.ops.matmul import Matmul
+from anygemm.core.op import Op
+from anygemm.core.ops.matmul import Convolution, Matmul
 from anygemm.core.plan import Plan
 
 
-def title(problem: Matmul) -> str:
+def is_product(op: Op) -> TypeGuard[Matmul]:
+    """Whether a format and M, N and K describe it to a reader."""
+    return isinstance(op, Matmul) and not isinstance(op, Convolution)
+
+
+def title(problem: Op) -> str:
+    if not is_product(problem):
+        return problem.summary()
     batch = "".join(f"{axis.size} × " for axis in problem.batch)
     return f"{batch}{problem.w.format} [{problem.w.n}, {problem.w.k}] at M = {problem.m}"
 
 
-def settings_text(plan: Plan[Matmul]) -> str:
+def settings_text(plan: Plan[Any]) -> str:
     config = {**plan.config, "splits": plan.splits}
     return " ".join(f"{name}={value}" for name, value in config.items())
 
 
 @dataclass(frozen=True)
 class Tuned:
-    """One product. If nothing beat the default, `plan` is `default`."""
+    """One op. If nothing beat the default, `plan` is `default`."""
 
-    default: Plan[Matmul]
-    plan: Plan[Matmul]
+    default: Plan[Any]
+    plan: Plan[Any]
     default_seconds: float
     seconds: float
     timed: int  # candidates

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
 
 from anygemm.core.errors import DeviceLostError
 from anygemm.core.ops.matmul import Matmul
@@ -14,7 +15,7 @@ _MOST_THREADS = 16  # tracing holds the GIL, so more would only wait for it
 _POLL_SECONDS = 0.05
 
 
-def _shaders(plans: Iterable[Plan[Matmul]]) -> list[Shader]:
+def _shaders(plans: Iterable[Plan[Any]]) -> list[Shader]:
     return list(dict.fromkeys(step.shader for plan in plans for step in plan.dispatches))
 
 
@@ -30,16 +31,16 @@ class Pipelines:
         self._builds: dict[Shader, Future[Compiled]] = {}
         self._in_use = set(engine.compiled)
 
-    def has(self, plan: Plan[Matmul]) -> bool:
+    def has(self, plan: Plan[Any]) -> bool:
         """Whether its kernel is compiled or on the way. The passes around it cost little."""
         return all(it in self._builds for it in _shaders([plan]) if it.name == plan.kernel)
 
-    def start(self, plans: Iterable[Plan[Matmul]]) -> None:
+    def start(self, plans: Iterable[Plan[Any]]) -> None:
         for shader in _shaders(plans):
             if shader not in self._builds:
                 self._builds[shader] = self._pool.submit(self._engine.compile, shader)
 
-    def finish(self, plans: Iterable[Plan[Matmul]], deadline: float) -> None:
+    def finish(self, plans: Iterable[Plan[Any]], deadline: float) -> None:
         """Wait for these, and give up whatever has not begun by the deadline."""
         pending = {self._builds[shader] for shader in _shaders(plans)}
         while pending and self._now() < deadline:
@@ -48,10 +49,10 @@ class Pipelines:
             shader: build for shader, build in self._builds.items() if not build.cancel()
         }
 
-    def is_ready(self, plan: Plan[Matmul]) -> bool:
+    def is_ready(self, plan: Plan[Any]) -> bool:
         return all(it in self._builds and self._builds[it].done() for it in _shaders([plan]))
 
-    def failure(self, plan: Plan[Matmul]) -> BaseException | None:
+    def failure(self, plan: Plan[Any]) -> BaseException | None:
         """Of a plan that is ready."""
         for shader in _shaders([plan]):
             error = self._builds[shader].exception()
@@ -62,7 +63,7 @@ class Pipelines:
                 return error
         return None
 
-    def spilled(self, plan: Plan[Matmul]) -> int:
+    def spilled(self, plan: Plan[Any]) -> int:
         """In the driver's own unit; 0 if it does not tell."""
         most = 0
         with self._engine:
@@ -73,7 +74,7 @@ class Pipelines:
                 most = max(most, sum(amounts))
         return most
 
-    def close(self, kept: Iterable[Plan[Matmul]]) -> None:
+    def close(self, kept: Iterable[Plan[Any]]) -> None:
         """Drop the losers' pipelines, which may be hundreds."""
         self._pool.shutdown(wait=False, cancel_futures=True)
         with self._engine._lock:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from anygemm.core.caps import Caps
 from anygemm.core.errors import (
@@ -16,14 +16,13 @@ from anygemm.core.errors import (
     SizeError,
     warn_caller,
 )
-from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Plan
-from anygemm.kernels.matmul.base import MatmulConfig
+from anygemm.kernels.base import Config
 from anygemm.measure.timing import ROUNDS, Stopwatch, beats
 from anygemm.planner.choose import plan_choice
 from anygemm.planner.family import Choice
 from anygemm.planner.table import Entry
-from anygemm.tuner.harness import Harness
+from anygemm.measure.harness import Harness
 from anygemm.tuner.outcome import Tuned, title
 from anygemm.tuner.pipelines import Pipelines
 from anygemm.tuner.priors import Priors
@@ -38,7 +37,7 @@ _MOST_BASES = 4  # the fastest choices of a kernel; the search ends when none ha
 
 class Candidate(NamedTuple):
     choice: Choice
-    plan: Plan[Matmul]
+    plan: Plan[Any]
 
 
 class Search:
@@ -46,7 +45,7 @@ class Search:
 
     def __init__(
         self,
-        default: Plan[Matmul],
+        default: Plan[Any],
         caps: Caps,
         priors: Priors,
         harness: Harness,
@@ -55,14 +54,12 @@ class Search:
     ) -> None:
         self.problem, self.harness, self._caps = default.problem, harness, caps
         self._pipelines, self._stopwatch = pipelines, stopwatch
-        entry = Entry(default.kernel, default.config, default.splits)
-        choice = entry.choice(self.problem, caps)
-        assert isinstance(choice, Choice)
+        choice = Choice(default.chosen, default.splits)
         self.default = self.champion = Candidate(choice, default)
         self._space = Space(self.problem, caps, priors, choice)
         self._starts = self._space.starts()
         self._neighbours: dict[Choice, list[Choice]] = {}
-        self._plans: dict[Choice, Plan[Matmul]] = {}
+        self._plans: dict[Choice, Plan[Any]] = {}
         self._seen = {choice}  # by the splits that a plan really has
         self._scores = {choice: 1.0}  # times, as multiples of the default's
         self._timed, self._rejected = 0, Counter[str]()
@@ -82,12 +79,10 @@ class Search:
         self._seconds = 0.0, 0.0  # of the default and the champion, timed in turn
 
     def calibrate(self) -> None:
-        """Time the default, and find how many products make a sample."""
+        """Time the default, and find how many runs make a sample."""
         watch, plan = self._stopwatch, self.default.plan
-        copies = len(self.harness.copies[self.problem.w.layout])
-        rough = self.harness.record(
-            plan, watch.repeats(watch.clock.time(self.harness.record(plan, 1)), copies)
-        )
+        once, copies = self.harness.record(plan, 1), self.harness.copies
+        rough = self.harness.record(plan, watch.repeats(watch.clock.time(once), copies))
         seconds = watch.sample(rough)
         self.count, self._seconds = watch.repeats(seconds, copies), (seconds, seconds)
 
@@ -98,7 +93,7 @@ class Search:
     def propose(self, most_new: int, hints: Sequence[Choice]) -> list[Candidate]:
         """Candidates to try next. Those that need no new pipeline are cheap, so more may come."""
         chosen: dict[Choice, Candidate] = {}
-        new: set[MatmulConfig] = set()
+        new: set[Config] = set()
         for choice in self._promising(hints):
             if choice in self._seen:
                 continue

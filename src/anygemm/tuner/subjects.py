@@ -1,53 +1,48 @@
-"""What is tuned: each weight, or dense product, with all the problems that it meets."""
+"""What is tuned: each stored weight with all the ops that it meets, and each other op by itself."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from anygemm.bench.dry_run import Setup, plan_product
-from anygemm.bench.suite import distinct_matrices
+from anygemm.bench.suite import distinct_matrices, most_rows
 from anygemm.core.caps import Caps
 from anygemm.core.errors import KernelError, OutOfMemoryError, SizeError
-from anygemm.core.op import Stored
-from anygemm.core.ops.matmul import Dense, Matmul, Strided
+from anygemm.core.op import Op, Stored
 from anygemm.formats import FORMATS
 from anygemm.gguf_file import GgufFile
 from anygemm.layouts import LAYOUTS
-from anygemm.planner.table import bucket_of
+from anygemm.measure.harness import buffer_bytes, weight_of
+from anygemm.measure.workloads import matrix_bytes
+from anygemm.planner.families import family_of
 from anygemm.runtime import settings
-from anygemm.tuner.operands import buffer_bytes, copy_count, stored_bytes
 
 _UNKNOWN_MEMORY = 4 << 30
-_MOST_SIMULATED_WEIGHTS = 1 << 21  # beyond this, one product outlasts any budget
 
 
 @dataclass
 class Subject:
-    w: Stored | Dense
+    w: Stored | None
     free_layout: bool  # whether other layouts are tried
-    problems: list[Matmul] = field(default_factory=list)
+    problems: list[Op] = field(default_factory=list)
 
     def nbytes(self, on_gpu: bool) -> int:
         """The device memory that tuning it takes, less scratch."""
-        names = "xy" if isinstance(self.w, Stored) else "xyw"
-        total = sum(buffer_bytes(problem, name) for problem in self.problems for name in names)
-        if isinstance(self.w, Stored):
-            layouts = len(LAYOUTS) if self.free_layout else 1
-            total += stored_bytes(self.w) * copy_count(self.w, on_gpu) * layouts
-        return total
+        specs = [it for op in self.problems for it in {**op.inputs, **op.outputs}.values()]
+        total = sum(buffer_bytes(it) for it in specs if not isinstance(it, Stored))
+        layouts = len(LAYOUTS) if self.free_layout else 1
+        return total + (matrix_bytes(self.w, on_gpu) * layouts if self.w else 0)
 
 
-def gather(problems: Iterable[tuple[Matmul, bool]]) -> list[Subject]:
-    """From problems, each with whether its layout is free. One serves for all of its bucket."""
-    subjects: dict[tuple[Stored | Dense, bool], Subject] = {}
+def gather(problems: Iterable[tuple[Op, bool]]) -> list[Subject]:
+    """From ops, each with whether its layout is free. One serves for all of its bucket."""
+    subjects: dict[object, Subject] = {}
     buckets = set()
-    for given, free in problems:
-        problem = _near_the_start(given)
-        if (bucket := bucket_of(problem)) not in buckets:
+    for op, free in problems:
+        if (bucket := family_of(op).bucket(op)) and bucket not in buckets:
             buckets.add(bucket)
-            free = free and isinstance(problem.w, Stored) and not settings.default_layout()
-            subjects.setdefault((problem.w, free), Subject(problem.w, free)).problems.append(
-                problem
-            )
+            w = weight_of(op)
+            free = free and bool(w) and not settings.default_layout()
+            subjects.setdefault((w or op, free), Subject(w, free)).problems.append(op)
     return list(subjects.values())
 
 
@@ -78,7 +73,7 @@ def of_file(
         own, name = setup.for_tensor(tensor), f"{case.format} [{case.n}, {case.k}]"
         if case.format not in FORMATS:
             skipped.append((name, f"anygemm cannot multiply by the format {case.format}."))
-        elif setup.device.kind == "simulated" and case.n * case.k > _MOST_SIMULATED_WEIGHTS:
+        elif case.n > (most_rows(setup.device, case.k) or case.n):
             skipped.append((name, "The simulator is too slow for a matrix of this size."))
         else:
             for m in ms:
@@ -90,12 +85,3 @@ def of_file(
     return gather(problems), skipped
 
 
-def _near_the_start(problem: Matmul) -> Matmul:
-    """A view deep in a large tensor needs no buffer so large. Its alignment is kept."""
-
-    def moved(name: str) -> Strided:
-        at = problem.placement(name)
-        return at._replace(offset=at.offset - problem.spec(name).view.reach().start // 8 * 8)
-
-    w = problem.w._replace(at=moved("w")) if isinstance(problem.w, Dense) else problem.w
-    return problem._replace(x=moved("x"), y=moved("y"), w=w)

@@ -13,11 +13,12 @@ from anygemm.core.op import Stored
 from anygemm.measure.timing import ROUNDS, Clock, Stopwatch, is_gpu
 from anygemm.planner.family import Choice
 from anygemm.planner.table import Table, bucket_of
+from anygemm.runtime.internals import adopt_table, engine_of
 from anygemm.runtime.device import Device
 from anygemm.runtime.table_store import save_table
-from anygemm.tuner.harness import Harness
+from anygemm.measure.harness import Harness
 from anygemm.tuner.layouts import LayoutContest
-from anygemm.tuner.operands import RandomWeight
+from anygemm.measure.workloads import Matrix
 from anygemm.tuner.outcome import Tuned, TunedLayout, Tuning, title
 from anygemm.tuner.pipelines import Pipelines
 from anygemm.tuner.priors import load_priors
@@ -42,7 +43,7 @@ class TuningRun:
         refuted: bool = False,
         clock: Clock | None = None,
     ) -> None:
-        self._device, self._engine, self._progress = device, device._engine(), progress
+        self._device, self._engine, self._progress = device, engine_of(device), progress
         self._engine.refuse_while_recording("Tuning")
         self._caps, self._on_gpu = self._engine.caps, is_gpu(device)
         self._priors = load_priors(self._caps, refuted)
@@ -84,31 +85,27 @@ class TuningRun:
 
     def _set_up(
         self, batch: Sequence[Subject], deadline: float
-    ) -> list[tuple[RandomWeight, list[Search]]]:
-        """Start every search. Gives the weights whose layout is free, each with its searches."""
+    ) -> list[list[Search]]:
+        """Start every search. Gives those of each weight whose layout is free."""
         plans = {it: self._engine.plan(it) for subject in batch for it in subject.problems}
         self._pipelines.start(plans.values())
         self._pipelines.finish(plans.values(), deadline)
-        free, searches = [], []
+        free, searches, matrices = [], [], dict[Stored, Matrix]()
         for subject in batch:
-            w, own = subject.w, []
-            weight, copies = RandomWeight(w) if isinstance(w, Stored) else None, None
+            own = []
             for problem in subject.problems:
                 if self._now() > deadline or not self._pipelines.is_ready(plans[problem]):
                     self._skipped.append((title(problem), _NO_TIME))
                     continue
                 try:
-                    harness = Harness(self._device, problem, weight)
-                    if weight and isinstance(w, Stored):
-                        copies = copies or weight.copies(self._device, w, self._on_gpu)
-                        harness.copies[w.layout] = copies
+                    harness = Harness(self._device, problem, matrices)
                     tools = self._priors, harness, self._pipelines, self._stopwatch
                     own.append(Search(plans[problem], self._caps, *tools))
                 except (KernelError, OutOfMemoryError, SizeError) as error:
                     self._skipped.append((title(problem), str(error)))
             searches += own
-            if weight and subject.free_layout and len(own) == len(subject.problems):
-                free.append((weight, own))
+            if subject.free_layout and len(own) == len(subject.problems):
+                free.append(own)
         for search in searches:
             if self._now() > deadline:
                 self._skipped.append((title(search.problem), _NO_TIME))
@@ -152,16 +149,16 @@ class TuningRun:
         ]
 
     def _compare_layouts(
-        self, free: Sequence[tuple[RandomWeight, list[Search]]], deadline: float
+        self, free: Sequence[list[Search]], deadline: float
     ) -> None:
-        contests = [LayoutContest(self._device, weight, searches) for weight, searches in free]
+        contests = [LayoutContest(self._device, searches) for searches in free]
         plans = [plan for contest in contests for own in contest.plans.values() for plan in own]
         self._pipelines.start(plans)
         self._pipelines.finish(plans, self._share_of_rest(deadline))
         for contest in contests:
             if self._now() > deadline:
                 return
-            contest.upload(self._pipelines, self._on_gpu)
+            contest.upload(self._pipelines)
         for contest in contests:
             if decided := contest.decide(self._stopwatch, deadline):
                 self._layouts.append(decided[0])
@@ -192,7 +189,7 @@ class TuningRun:
         path: Path | None = None
         unsaved = None
         if self._found.entries:
-            self._device._adopt(self._found)
+            adopt_table(self._device, self._found)
             try:
                 path = save_table(self._caps, self._found)
             except UnwritableFileError as error:

@@ -12,6 +12,7 @@ from anygemm.bench.report.records import Skip
 from anygemm.bench.suite import distinct_matrices, most_rows
 from anygemm.formats import find_format
 from anygemm.gguf_file import GgufFile, TensorInfo
+from anygemm.measure.workloads import random_rows
 from anygemm.runtime.device import Device
 
 
@@ -33,8 +34,7 @@ class Source:
 
 
 def random_source(format: str, n: int, k: int) -> Source:
-    found = find_format(format)
-    return Source(found.name, n, k, lambda: found.random_rows(np.random.default_rng(0), n, k))
+    return Source(find_format(format).name, n, k, partial(random_rows, format, n, k))
 
 
 def random_sources(formats: Sequence[str], shapes: Sequence[tuple[int, int]]) -> list[Source]:

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 from anygemm.bench.ceilings import ceiling_trials, measure_ceiling
 from anygemm.bench.dry_run import Setup, plan_product
-from anygemm.bench.report.products import Activations, Products, Result
+from anygemm.bench.report.products import Products, Result
 from anygemm.bench.report.records import Cell, Hardware, Reading, Report, Skip
 from anygemm.bench.report.sources import Source, random_source
 from anygemm.bench.suite import Progress, default_sizes
@@ -25,6 +25,7 @@ from anygemm.layouts import find_packing
 from anygemm.measure.timing import Stopwatch, is_gpu
 from anygemm.planner.storage import plan_upload
 from anygemm.runtime.device import Device
+from anygemm.runtime.internals import engine_of
 
 DEFAULT_FORMATS = ("Q4_K", "Q5_K", "Q6_K")
 _GPU_MS = (1, 4, 8, 16, 32, 64, 128, 512, 4096)
@@ -53,10 +54,9 @@ class Survey:
     ) -> None:
         """Plans every cell, and raises if none can run."""
         self._setup, self._stopwatch = setup, Stopwatch(is_gpu(setup.device))
-        self._engine, sizes = setup.device._engine(), default_sizes(setup.device)
+        self._engine, sizes = engine_of(setup.device), default_sizes(setup.device)
         shape = (16, 256) if setup.device.kind == "simulated" else (sizes.n, sizes.k)
         self._control = random_source(_CONTROL_FORMAT, *shape)
-        self._x: Activations | None = None
         self.report = Report(
             anygemm=release(),
             created=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -82,8 +82,7 @@ class Survey:
         progress(f"compiling {len(shaders)} pipelines")
         self._engine.compile_ahead(shaders)
 
-        x = Activations(_CONTROL_M, self._control.k, device)
-        control = Products(self._control, x, Setup(device), self._stopwatch)
+        control = Products(self._control, Setup(device), self._stopwatch)
         control.upload(_CONTROL_LAYOUT)
         self._read(control, "at the start")
         while trials:
@@ -103,10 +102,7 @@ class Survey:
         self, source: Source, control: Products, progress: Progress, keep: Callable[[Report], None]
     ) -> None:
         plans, uploaded = self._plans[source], []
-        if self._x is None or self._x.shape != (max(plans), source.k):
-            self._x = None  # freed first
-            self._x = Activations(max(plans), source.k, self._setup.device)
-        products = Products(source, self._x, self._setup, self._stopwatch)
+        products = Products(source, self._setup, self._stopwatch)
         for layout in dict.fromkeys(layout for each in plans.values() for layout in each):
             with self._skipping(source, None, layout):
                 products.upload(layout)

@@ -25,7 +25,7 @@ ITEM_BYTES: dict[FloatType, int] = {"f32": 4, "f16": 2}
 
 # Times the bound on a norm. A sound kernel's error is at most about half of that bound in the
 # mean, so it stays far inside this, and a lost or misplaced term does not.
-_WORST_ELEMENT = 10
+WORST_ELEMENT = 10
 _STORED_K, _STORED_GRAIN = 4096, 256  # a K tile for many subgroups, in whole blocks of any format
 _OUT_WIDTH = 17
 
@@ -239,7 +239,7 @@ class Matmul(NamedTuple):
     def tolerance(self, arrays: Arrays, precision: Precision) -> Array:
         x, w = (np.linalg.norm(it, axis=-1) for it in self.factors(arrays))
         usual: Array = abs(self.alpha) * x[..., None] * w[..., None, :] / sqrt(max(self.w.k, 1))
-        return _WORST_ELEMENT * ERROR_BOUNDS[precision] * usual
+        return WORST_ELEMENT * ERROR_BOUNDS[precision] * usual
 
     def factors(self, arrays: Arrays) -> tuple[Array, Array]:
         """The two matrices that are multiplied, each with K last."""
@@ -305,17 +305,20 @@ class Convolution(DenseMatmul):
         return self.w.patches
 
     def factors(self, arrays: Arrays) -> tuple[Array, Array]:
-        image, patches, taps = arrays["w"], self.patches, self.patches.taps
-        outs = np.divmod(np.arange(self.w.n)[:, None], patches.out_width)
+        return self._after_prologue(arrays), self.gathered(arrays["w"], np.arange(self.w.n))
+
+    def gathered(self, image: Array, pixels: Array) -> Array:
+        """The patches of these pixels of the result."""
+        patches, taps = self.patches, self.patches.taps
+        outs = np.divmod(pixels[:, None], patches.out_width)
         offsets = np.divmod(np.arange(taps.area), taps.size[1])
         down, across = (
             outs[axis] * taps.stride[axis] + offsets[axis] * taps.dilation[axis] - pad
             for axis, pad in enumerate((patches.top, taps.left))
         )
         inside = (down >= 0) & (down < patches.height) & (across >= 0) & (across < patches.width)
-        gathered = image[..., down * inside, across * inside] * inside
-        matrix = gathered.swapaxes(-3, -2).reshape(*image.shape[:-3], self.w.n, -1)
-        return self._after_prologue(arrays), matrix
+        gathered: Array = image[..., down * inside, across * inside] * inside
+        return gathered.swapaxes(-3, -2).reshape(*image.shape[:-3], len(pixels), -1)
 
     def _axes(self, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
         if name != "w":
