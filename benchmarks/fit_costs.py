@@ -14,14 +14,13 @@ from anygemm.core.caps import Caps
 from anygemm.core.op import Stored
 from anygemm.core.ops.matmul import Matmul, QuantizedMatmul, Strided
 from anygemm.core.plan import Plan
+from anygemm.measure.harness import Harness
 from anygemm.measure.timing import Stopwatch, is_gpu
 from anygemm.planner.choose import plan_choice
 from anygemm.planner.devices import processors
 from anygemm.planner.family import Choice
 from anygemm.planner.matmul.costs import Cost, workgroups
 from anygemm.planner.matmul.quantized_rules import FRAGMENT_KERNELS, fragment_config, fragment_times
-from anygemm.tuner.harness import Harness
-from anygemm.tuner.operands import RandomWeight
 
 SHAPES = (
     "512x2048,3072x1024,1024x4096,2048x2048,896x4864,1024x8192,1536x8960,4096x4096,8192x2048,"
@@ -66,23 +65,19 @@ def plans(kernel, problem: Matmul, caps: Caps) -> Iterator[tuple[int, Plan]]:
             yield splits, plan_choice(problem, caps, Choice(kernel, splits), "fitted", {})
 
 
-def harnesses(args: argparse.Namespace, on_gpu: bool) -> Iterator[tuple[Matmul, Harness]]:
+def harnesses(args: argparse.Namespace) -> Iterator[tuple[Matmul, Harness]]:
     for format, shape in product(args.formats.split(","), args.shapes.split(",")):
         n, k = map(int, shape.split("x"))
         problems = [problem_of(format, int(m), n, k) for m in args.m.split(",")]
-        weight = RandomWeight(w := problems[0].w)
-        copies = weight.copies(ag.device(), w, on_gpu)
-        for problem in problems:
-            harness = Harness(ag.device(), problem, weight)
-            harness.copies[w.layout] = copies
-            yield problem, harness
+        matrices = {}
+        yield from ((it, Harness(ag.device(), it, matrices)) for it in problems)
 
 
 def seconds(harness: Harness, plan: Plan, watch: Stopwatch) -> float:
     if not harness.is_right(plan):
         raise SystemExit(f"This plan gives a wrong result:\n{plan}")
     rough = watch.sample(harness.record(plan, 1))
-    count = watch.repeats(rough, len(harness.copies["fragment"]))
+    count = watch.repeats(rough, harness.copies)
     return watch.medians([harness.record(plan, count)])[0]
 
 
@@ -99,7 +94,7 @@ def main() -> None:
     keys = [tuple(map(int, text.split(","))) for text in args.configs]
     kernels = {key: fragment_config(args.kernel, key, caps) for key in keys}
     watch, times, shaders = Stopwatch(on_gpu, 0.4), {key: {} for key in keys}, {}
-    for (problem, harness), key in ((it, key) for it in harnesses(args, on_gpu) for key in keys):
+    for (problem, harness), key in ((it, key) for it in harnesses(args) for key in keys):
         for splits, plan in plans(kernels[key], problem, caps):
             times[key][problem, splits] = 1e9 * seconds(harness, plan, watch)
             own = (it.shader for it in plan.dispatches if it.shader.name == plan.kernel)

@@ -13,7 +13,7 @@ from anygemm.ops.weights import weight
 from anygemm.runtime.device import Device
 from anygemm.runtime.discovery import device, devices
 from anygemm.runtime.weight import Weight
-from anygemm.tuner.pairs import tune
+from anygemm.tuner.interface import tune
 
 __all__ = [
     "Device",

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 import anygemm as ag
-from anygemm.bench.measure import measure, random_matrix
+from anygemm.bench.measure import measure
+from anygemm.measure.workloads import random_matrix
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm.bench.workload import Workload
+from anygemm.measure.workloads import Workload
 from anygemm.runtime.device import Device
 from tests.gguf_file import files
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import anygemm as ag
-from anygemm.bench import measure, workload
+from anygemm.bench import measure
 from anygemm.bench.dry_run import Setup
 from anygemm.bench.report import survey
 from anygemm.bench.report.sources import random_sources
@@ -20,6 +20,7 @@ from anygemm.formats import FORMATS
 from anygemm.kernels import CONVOLUTION_KERNELS, KERNELS
 from anygemm.kernels.matmul.base import Product
 from anygemm.llm import Model
+from anygemm.measure import workloads
 from anygemm.ops import fused
 from anygemm.planner.choose import plan_choice
 from anygemm.planner.family import Choice
@@ -94,7 +95,7 @@ def test_a_faulty_kernel_gives_way_and_says_why(how, reason):
 
 
 def _benched(device):
-    matrix = measure.random_matrix("Q8_0", 150, 64, device)
+    matrix = workloads.random_matrix("Q8_0", 150, 64, device)
     matrix.on_gpu = False  # one product, not hundreds
     return [measure.measure(matrix, 40).plan.kernel]
 
@@ -108,7 +109,7 @@ def _surveyed(device):
 
 @pytest.mark.parametrize("timed_kernels", [_benched, _surveyed])
 def test_a_timing_names_the_kernel_that_took_its_place(timed_kernels, monkeypatch):
-    monkeypatch.setattr(workload, "_COLD_BYTES", 1)
+    monkeypatch.setattr(workloads, "_COLD_BYTES", 1)
     monkeypatch.setattr(survey, "is_gpu", lambda device: False)
     monkeypatch.setattr(survey, "default_sizes", lambda device: Sizes((1,), 1, 16, 256))
     monkeypatch.setattr(survey, "ceiling_trials", lambda engine: {})

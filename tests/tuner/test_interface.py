@@ -32,6 +32,16 @@ def test_tune_takes_weights_stacks_and_dense_pairs(device, capsys):
     assert not capsys.readouterr().err
 
 
+def test_tune_takes_plans_of_its_device_that_leave_the_kernel_open(device):
+    call = ag.conv2d, gaussian(1, 2, 5, 5), gaussian(8, 2, 3, 3)
+    tuning = ag.tune([ag.explain(*call, device=device), pair(device)], 0.01, progress=False)
+    assert "patches 3x3" in str(tuning).splitlines()[0] and len(tuning.products) == 2
+    with pytest.raises(ValueError, match="plan's `device=`"):
+        ag.tune([ag.explain(*call, device="sim:minimal")], device=device)
+    with pytest.raises(ValueError, match="without `kernel=`"):
+        ag.tune([ag.explain(*call, device=device, kernel="packed")], device=device)
+
+
 def test_tune_warns_if_it_cannot_save(device, cache):
     cache.touch()
     with pytest.warns(RuntimeWarning, match="was not saved"):

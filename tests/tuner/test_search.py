@@ -16,9 +16,10 @@ from anygemm.core.errors import DeviceError, DeviceLostError
 from anygemm.kernels.matmul.quantized.matvec import MatVec
 from anygemm.lang import f32
 from anygemm.lang.spirv import to_spirv
+from anygemm.measure import workloads
 from anygemm.measure.timing import ROUNDS
-from anygemm.tuner import operands, oracle
-from anygemm.tuner.harness import Harness
+from anygemm.tuner.subjects import gather
+from anygemm.tuner.tuning_run import TuningRun
 from tests.oracle import assert_close, gaussian, simulated
 from tests.tuner.fakes import FakeClock, favouring, pair, tune_by
 
@@ -47,6 +48,20 @@ def test_it_climbs_over_fields_and_splits():
     device = simulated("minimal")
     (tuned,) = tune_by(FakeClock(cost), device, [pair(device, k=512)], seconds=1.0).products
     assert cost(tuned.default) > cost(tuned.plan) == 1
+
+
+def test_a_convolution_is_tuned_from_its_plan(device):
+    call = ag.conv2d, gaussian(2, 6, 9, 11), gaussian(20, 3, 3, 2), gaussian(20)
+    options = {"stride": (2, 1), "padding": 1, "groups": 2, "device": device}
+    before, default = ag.conv2d(*call[1:], **options), ag.explain(*call, **options)
+    clock = FakeClock(lambda plan: 1.0 if plan is default else 0.5)
+    run = TuningRun(device, print, clock=clock)
+    (tuned,) = run.run(gather([(default.problem, False)]), 0.08).products
+    plan = ag.explain(*call, **options)
+    assert (plan.reason, plan.config) == ("from your tuning table", tuned.plan.config)
+    assert tuned.gain == pytest.approx(2) and "wrong" not in tuned.rejected
+    assert np.allclose(ag.conv2d(*call[1:], **options), before, atol=1e-4)
+    assert "table" not in ag.explain(*call, **options | {"stride": 1}).reason
 
 
 def test_dense_products_are_tuned_as_they_lie(device):
@@ -80,17 +95,6 @@ def test_a_wrong_default_gives_way_to_a_slower_kernel(monkeypatch):
     with pytest.warns(RuntimeWarning, match="'matvec' gives a wrong result"):
         tune_by(favouring("matvec"), device, [(x, w)])
     assert_close(ag.linear(x, w), x, w.dequantize(), "f16")
-
-
-@pytest.mark.parametrize("most_read", [1 << 20, 0])
-def test_the_check_sees_an_edge_that_was_not_written(device, monkeypatch, most_read):
-    monkeypatch.setattr(oracle, "_MOST_READ_BYTES", most_read)
-    a, b = gaussian(70, 8, dtype=np.float16), gaussian(8, 300, dtype=np.float16)
-    plan = ag.explain(a, b, device=device, kernel="packed", precision="f32")
-    harness, problem = Harness(device, plan.problem, None), plan.problem
-    assert harness.is_right(plan)
-    for short in (problem._replace(m=69), problem._replace(w=problem.w._replace(n=299))):
-        assert not harness.is_right(device._engine().plan(short))
 
 
 def test_what_spills_more_than_the_default_is_never_timed(device, monkeypatch):
@@ -178,7 +182,7 @@ def test_a_gpu_takes_copies_of_the_weight_in_turn(monkeypatch):
             self.last = run
             return super().time(run)
 
-    monkeypatch.setattr(operands, "_COLD_BYTES", 40_000)  # five copies
+    monkeypatch.setattr(workloads, "_COLD_BYTES", 40_000)  # five copies
     device, clock = simulated("nvidia", kind="discrete"), Watching(lambda _: 0.5)
     tune_by(clock, device, [pair(device)], seconds=0.5)
     weights = [
@@ -206,6 +210,8 @@ from anygemm import planner
 from anygemm.lang.spirv import to_spirv
 from anygemm.planner.table import Entry, Table, bucket_of
 from anygemm.runtime.table_format import Origin, dump_table, parse_table
+from anygemm.tuner.subjects import gather
+from anygemm.tuner.tuning_run import TuningRun
 from tests.oracle import caps_of, problem_of
 
 caps = caps_of("sim:nvidia")

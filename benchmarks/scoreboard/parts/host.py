@@ -10,10 +10,10 @@ from functools import partial
 import numpy as np
 
 import anygemm as ag
-from anygemm.bench.workload import Matrix, Workload
 from anygemm.core.op import ERROR_BOUNDS
 from anygemm.formats import FORMATS
 from anygemm.measure.timing import WARM_UP, median_seconds
+from anygemm.measure.workloads import Matrix, Workload
 from benchmarks.scoreboard import tables
 from benchmarks.scoreboard.part import OURS, Options, Part, Reading, Readings
 

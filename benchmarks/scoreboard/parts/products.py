@@ -12,9 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 import anygemm as ag
-from anygemm.bench.measure import random_matrix
-from anygemm.bench.workload import Matrix, Workload
 from anygemm.core.op import ERROR_BOUNDS
+from anygemm.measure.workloads import Matrix, Workload, random_matrix
 from benchmarks.llama_cpp import LLAMA, LlamaCpp, fair_peer
 from benchmarks.scoreboard import tables
 from benchmarks.scoreboard.part import OURS, Case, Headline, Options, Part, Reading, Readings

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from anygemm.core.errors import ArgumentError, OutOfMemoryError
+from anygemm.core.op import F32, TensorSpec
 from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Plan
 from anygemm.core.views import View
@@ -53,7 +52,7 @@ def plan_product(format: str, m: int, n: int, k: int, setup: Setup) -> Plan[Matm
     engine = engine_of(setup.device)  # opened, since a plan depends on the probed element order
     layout = setup.layout or settings.default_layout()
     stored = plan_storage(found, n, k, layout, engine.caps, engine.table)
-    x = View.contiguous((m, k)), np.dtype(np.float32)
+    x = TensorSpec(View.contiguous((m, k)), F32)
     call = describe(x, stored, (), None, None, None, setup.precision, setup.kernel)
     return engine.plan(call.problems[0][1])
 

@@ -1,17 +1,14 @@
 """Measuring one product: its time, and the error of the output that was timed."""
 
 from dataclasses import dataclass
-
 from functools import partial
 
-from anygemm.measure.workloads import Matrix, Workload
 from anygemm.core.op import ERROR_BOUNDS
 from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Plan
-from anygemm.formats import find_format
 from anygemm.measure.timing import Stopwatch
+from anygemm.measure.workloads import Matrix, Workload
 from anygemm.ops.linear import explain
-from anygemm.runtime.device import Device
 from anygemm.runtime.internals import timed_run
 
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from anygemm.bench.dry_run import Setup, is_matrix, plan_product
 from anygemm.bench.measure import Measurement, measure
-from anygemm.measure.workloads import Matrix, random_matrix
 from anygemm.core.errors import ArgumentError, KernelError, OutOfMemoryError, SizeError
 from anygemm.formats import FORMATS, find_format
 from anygemm.gguf_file import GgufFile, TensorInfo
 from anygemm.measure.timing import is_gpu
+from anygemm.measure.workloads import Matrix, random_matrix
 from anygemm.runtime.device import Device
 
 Progress = Callable[[str], None]

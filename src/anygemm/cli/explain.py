@@ -9,10 +9,10 @@ from anygemm.bench.dry_run import Setup, plan_product, plan_tensor
 from anygemm.cli import options
 from anygemm.cli.devices import device_record
 from anygemm.cli.output import plain, print_fields, print_json
-from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Plan
 from anygemm.gguf_file import open_gguf
 from anygemm.runtime import discovery
+from anygemm.tuner.outcome import is_product
 
 _N, _K = 4096, 14336
 
@@ -54,28 +54,23 @@ def explain(
         print_fields(plan_fields(plan))
 
 
-def plan_fields(plan: Plan[Matmul]) -> list[tuple[str, str]]:
+def plan_fields(plan: Plan[Any]) -> list[tuple[str, str]]:
     """The lines of `str(plan)`, cut after their labels so that they wrap well."""
     lines = str(replace(plan, device=plain(plan.device))).splitlines()
     return [(label, rest.lstrip()) for label, _, rest in (line.partition(" ") for line in lines)]
 
 
-def product_record(plan: Plan[Matmul]) -> dict[str, Any]:
-    problem = plan.problem
-    return {
-        "format": problem.w.format,
-        "m": problem.m,
-        "n": problem.w.n,
-        "k": problem.w.k,
-        "layout": problem.w.layout,
-        "precision": problem.precision,
-        "kernel": plan.kernel,
-    }
+def op_record(plan: Plan[Any]) -> dict[str, Any]:
+    op = plan.problem
+    if not is_product(op):
+        return {"op": op.summary(), "kernel": plan.kernel}
+    sizes = {"format": op.w.format, "m": op.m, "n": op.w.n, "k": op.w.k}
+    return {**sizes, "layout": op.w.layout, "precision": op.precision, "kernel": plan.kernel}
 
 
-def plan_record(plan: Plan[Matmul]) -> dict[str, Any]:
+def plan_record(plan: Plan[Any]) -> dict[str, Any]:
     return {
-        **product_record(plan),
+        **op_record(plan),
         "reason": plan.reason,
         "config": dict(plan.config),
         "splits": plan.splits,

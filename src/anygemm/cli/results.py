@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from anygemm.bench.measure import Measurement
-from anygemm.cli.explain import product_record
+from anygemm.cli.explain import op_record
 from anygemm.cli.output import print_text, tell
 from anygemm.core.errors import Error
 from anygemm.measure.timing import is_gpu
@@ -17,7 +17,7 @@ def progress(step: str) -> None:
 
 def measurement_record(measurement: Measurement) -> dict[str, Any]:
     return {
-        **product_record(measurement.plan),
+        **op_record(measurement.plan),
         "seconds": measurement.seconds,
         "tflops": measurement.tflops,
         "weight_gb_per_second": measurement.weight_gb_per_second,
@@ -47,9 +47,7 @@ def require_accurate(measurements: Sequence[Measurement]) -> None:
     wrong = [measurement for measurement in measurements if not measurement.accurate]
     if wrong:
         first, others = wrong[0], f", as do {len(wrong) - 1} more" if wrong[1:] else ""
-        product = "{format} [{n}, {k}] at M = {m}, on {kernel},".format(
-            **product_record(first.plan)
-        )
+        product = "{format} [{n}, {k}] at M = {m}, on {kernel},".format(**op_record(first.plan))
         raise Error(
             f"{product} has an error of {first.error:.1e} and passes its bound of "
             f"{first.error_bound:.0e}{others}. Unless the weight holds NaN or infinity, this is a "

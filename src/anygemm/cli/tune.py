@@ -10,19 +10,19 @@ from anygemm.bench.dry_run import Setup
 from anygemm.bench.suite import default_sizes
 from anygemm.cli import options, results, units
 from anygemm.cli.devices import device_record
-from anygemm.cli.explain import product_record
+from anygemm.cli.explain import op_record
 from anygemm.cli.output import print_json, print_table, print_text, tell
 from anygemm.core.errors import Error
-from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Plan
 from anygemm.gguf_file import open_gguf
 from anygemm.runtime import discovery
 from anygemm.runtime.device import Device
 from anygemm.tuner import subjects
-from anygemm.tuner.outcome import Tuned, TunedLayout, Tuning, settings_text
+from anygemm.tuner.outcome import Tuned, TunedLayout, Tuning, is_product, settings_text
 from anygemm.tuner.tuning_run import TuningRun
 
-_HEADERS = ("format", "N", "K", "M", "tried", "default", "tuned", "gain", "kernel", "config")
+_SIZES = ("format", "N", "K", "M")
+_HEADERS = ("tried", "default", "tuned", "gain", "kernel", "config")
 
 
 def _parse_seconds(text: str) -> float:
@@ -83,12 +83,20 @@ def tune(
         raise Error("Every product was skipped, so nothing was tuned.")
 
 
+def _by_kind(tuning: Tuning) -> tuple[list[Tuned], list[Tuned]]:
+    """Plain products, and the other ops."""
+    products = [it for it in tuning.products if is_product(it.plan.problem)]
+    return products, [it for it in tuning.products if not is_product(it.plan.problem)]
+
+
 def _print_json(device: Device, tuning: Tuning) -> None:
+    products, others = _by_kind(tuning)
     print_json(
         {
             "device": device_record(device),
             "note": results.caveat(device),
-            "results": [_record(product) for product in tuning.products],
+            "results": [_record(it) for it in products],
+            "other_ops": [_record(it) for it in others],
             "layouts": [asdict(layout) for layout in tuning.layouts],
             "skipped": [{"product": what, "reason": why} for what, why in tuning.skipped],
             "seconds": tuning.seconds,
@@ -98,12 +106,12 @@ def _print_json(device: Device, tuning: Tuning) -> None:
 
 
 def _record(product: Tuned) -> dict[str, Any]:
-    def timed(plan: Plan[Matmul], seconds: float) -> dict[str, Any]:
+    def timed(plan: Plan[Any], seconds: float) -> dict[str, Any]:
         config = dict(plan.config)
         return {"kernel": plan.kernel, "config": config, "splits": plan.splits, "seconds": seconds}
 
     return {
-        **product_record(product.plan),
+        **op_record(product.plan),
         **timed(product.plan, product.seconds),
         "default": timed(product.default, product.default_seconds),
         "gain": product.gain,
@@ -114,9 +122,10 @@ def _record(product: Tuned) -> dict[str, Any]:
 
 def _print_tables(device: Device, tuning: Tuning) -> None:
     print_text(results.device_title(device), "bold")
-    if tuning.products:
-        print_text()
-        print_table(_HEADERS, map(_product_row, tuning.products), numeric=_HEADERS[1:-2])
+    for first, tuned in zip((_SIZES, ("op",)), _by_kind(tuning), strict=True):
+        if tuned:
+            print_text()
+            print_table((*first, *_HEADERS), map(_row, tuned), numeric=(*first[1:], *_HEADERS[:-2]))
     if tuning.layouts:
         print_text()
         headers = ("format", "N", "K", "layout", "speed over all M")
@@ -130,11 +139,11 @@ def _print_tables(device: Device, tuning: Tuning) -> None:
         results.print_caveat(device)
 
 
-def _product_row(product: Tuned) -> list[str]:
-    plan, problem = product.plan, product.plan.problem
+def _row(product: Tuned) -> list[str]:
+    plan, op = product.plan, product.plan.problem
+    cells = (op.w.format, op.w.n, op.w.k, op.m) if is_product(op) else (op.summary(),)
     return [
-        problem.w.format,
-        *map(str, (problem.w.n, problem.w.k, problem.m, product.timed)),
+        *map(str, (*cells, product.timed)),
         units.duration(product.default_seconds),
         units.duration(product.seconds),
         f"{product.gain:.2f}",

@@ -22,6 +22,11 @@ class Config:
         """Unlike the name, it is unique among the kernels of all ops."""
         return cls.name
 
+    @property
+    def accumulators(self) -> float:
+        """In one invocation, where its fields can make them many."""
+        return 0
+
     def refusal(self, caps: Caps) -> str | None:
         """Why it cannot run on a device, if it cannot."""
         return None

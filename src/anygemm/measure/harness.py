@@ -56,7 +56,9 @@ class Recorded:
 class Harness:
     """Harnesses may share their `matrices`. Other operands are usually fresh, and have one copy."""
 
-    def __init__(self, device: Device, op: Op, matrices: dict[Stored, Matrix] | None = None) -> None:
+    def __init__(
+        self, device: Device, op: Op, matrices: dict[Stored, Matrix] | None = None
+    ) -> None:
         self._device, self._engine, self._op = device, engine_of(device), op
         self._matrices = {} if matrices is None else matrices
         self._memory: dict[str, Allocation] = {}

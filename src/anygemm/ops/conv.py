@@ -9,9 +9,11 @@ from numpy.typing import ArrayLike
 
 from anygemm.core.errors import ArgumentError
 from anygemm.core.op import Array, TensorSpec
+from anygemm.core.ops.matmul import DenseMatmul
+from anygemm.core.plan import Plan
 from anygemm.core.views import View
 from anygemm.ops.arrays import real_array
-from anygemm.ops.dense import DenseArguments
+from anygemm.ops.dense import DenseArguments, DenseCall
 from anygemm.ops.matmul import gemm
 from anygemm.ops.operands import FLOAT_TYPES, allocated
 from anygemm.ops.patches import Sliding, describe_convolution, merged_stride
@@ -39,15 +41,30 @@ def conv2d(
 
     Arrays give an array. Any Tensor gives a Tensor, at once, and the work follows on its device.
     """
-    margins = _wholes("padding", padding, 0, 2)
-    sliding = checked_sliding(stride, margins * 2, dilation, groups)
+    sliding = _symmetric(stride, padding, dilation, groups)
     operands = convolution_operands(x, w, bias, out, device, precision, kernel)
-    room = binding_room(operands.caps)
-    return operands.run(
-        describe_convolution(
-            *operands.factors, operands.addend, operands.out, sliding, room, precision, kernel
-        )
-    )
+    return operands.run(_described(operands, sliding, precision, kernel))
+
+
+def explain(
+    x: Any, w: Any, bias: Any, out: Any, device: Any, precision: Any, kernel: Any, **sliding: Any
+) -> Plan[DenseMatmul]:
+    """The plan that `conv2d` would run, given all of its arguments."""
+    if _is_uneven(w):
+        w = _room_for(w)
+    operands = convolution_operands(x, w, bias, out, device, precision, kernel)
+    return operands.plan(_described(operands, _symmetric(**sliding), precision, kernel))
+
+
+def _described(
+    operands: DenseArguments, sliding: Sliding, precision: str | None, kernel: str | None
+) -> DenseCall:
+    settings = sliding, binding_room(operands.caps), precision, kernel
+    return describe_convolution(*operands.factors, operands.addend, operands.out, *settings)
+
+
+def _symmetric(stride: Any, padding: Any, dilation: Any, groups: Any) -> Sliding:
+    return checked_sliding(stride, _wholes("padding", padding, 0, 2) * 2, dilation, groups)
 
 
 def checked_sliding(stride: Any, pads: Any, dilation: Any, groups: Any) -> Sliding:
@@ -81,11 +98,20 @@ def _evenly_spaced(w: ArrayLike | BaseTensor) -> Array | BaseTensor:
     """The filters, copied if one stride does not step through each filter's elements."""
     if not isinstance(w, BaseTensor) or w.dtype not in FLOAT_TYPES:
         return np.asarray(real_array(w, "w"), order="C")
-    if w.ndim != 4 or 0 in w.shape or merged_stride(spec_of(w).view, 1) is not None:
+    if not _is_uneven(w):
         return w
-    copy = allocated(w.device, engine_of(w), TensorSpec(View.contiguous(w.shape), w.dtype), like=w)
+    copy = _room_for(w)
     gemm(w[..., :0], w[..., :0, :], w, out=copy)  # an empty product leaves only its addend
     return copy
+
+
+def _is_uneven(w: Any) -> bool:
+    filters = isinstance(w, BaseTensor) and w.dtype in FLOAT_TYPES and w.ndim == 4
+    return filters and 0 not in w.shape and merged_stride(spec_of(w).view, 1) is None
+
+
+def _room_for(w: BaseTensor) -> BaseTensor:
+    return allocated(w.device, engine_of(w), TensorSpec(View.contiguous(w.shape), w.dtype), like=w)
 
 
 def _whole(what: str, value: Any, least: int) -> int:

@@ -74,6 +74,12 @@ class Binder:
             self.compiled[shader] = Compiled(self.backend.compile(program), names, program.params)
         return self.compiled[shader]
 
+    def forget(self, shaders: Iterable[Shader]) -> None:
+        """Drop their pipelines, even if the device is lost."""
+        with self._lock:
+            for shader in shaders:
+                self.compiled.pop(shader, None)
+
     def compile_ahead(self, shaders: Iterable[Shader]) -> None:
         """On all cores. A shader that the driver refuses raises again when it is used."""
 

@@ -13,8 +13,8 @@ from anygemm.measure.timing import Stopwatch, beats
 from anygemm.planner.choose import choice_refusal, plan_choice
 from anygemm.planner.storage import plan_storage
 from anygemm.planner.table import Shape, Table
-from anygemm.runtime.internals import engine_of
 from anygemm.runtime.device import Device
+from anygemm.runtime.internals import engine_of
 from anygemm.tuner.outcome import TunedLayout
 from anygemm.tuner.pipelines import Pipelines
 from anygemm.tuner.search import Search

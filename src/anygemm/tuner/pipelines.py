@@ -6,7 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from anygemm.core.errors import DeviceLostError
-from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Plan, Shader
 from anygemm.runtime.binder import Compiled
 from anygemm.runtime.engine import Engine
@@ -77,6 +76,4 @@ class Pipelines:
     def close(self, kept: Iterable[Plan[Any]]) -> None:
         """Drop the losers' pipelines, which may be hundreds."""
         self._pool.shutdown(wait=False, cancel_futures=True)
-        with self._engine._lock:
-            for shader in self._builds.keys() - self._in_use - set(_shaders(kept)):
-                self._engine.compiled.pop(shader, None)
+        self._engine.forget(self._builds.keys() - self._in_use - set(_shaders(kept)))

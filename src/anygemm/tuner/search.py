@@ -18,11 +18,10 @@ from anygemm.core.errors import (
 )
 from anygemm.core.plan import Plan
 from anygemm.kernels.base import Config
+from anygemm.measure.harness import Harness
 from anygemm.measure.timing import ROUNDS, Stopwatch, beats
 from anygemm.planner.choose import plan_choice
 from anygemm.planner.family import Choice
-from anygemm.planner.table import Entry
-from anygemm.measure.harness import Harness
 from anygemm.tuner.outcome import Tuned, title
 from anygemm.tuner.pipelines import Pipelines
 from anygemm.tuner.priors import Priors

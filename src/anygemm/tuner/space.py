@@ -6,15 +6,15 @@ from itertools import islice, zip_longest
 from typing import Any, TypeVar
 
 from anygemm.core.caps import Caps
-from anygemm.core.ops.matmul import Matmul
-from anygemm.kernels.matmul.base import MatmulConfig
+from anygemm.core.op import Op
+from anygemm.kernels.base import Config
 from anygemm.planner.choose import choice_refusal, kernel_refusal
 from anygemm.planner.families import family_of
 from anygemm.planner.family import Choice
-from anygemm.planner.table import Entry
+from anygemm.planner.table import Entry, bucket_of
 from anygemm.tuner.priors import Prior, Priors
 
-_MOST_SUMS = 192  # in one invocation; more would spill anywhere, and take long to compile
+_MOST_ACCUMULATORS = 192  # in one invocation; more would spill anywhere, and take long to compile
 _MOST_RULE_STARTS = 6  # for each kernel
 _MOST_REREADING = 16  # times the default's passes over the weight
 
@@ -29,13 +29,13 @@ def in_turn(lists: Sequence[Sequence[Item]]) -> list[Item]:
 class Space:
     """Every choice that it gives can run, and is not denied."""
 
-    def __init__(self, problem: Matmul, caps: Caps, priors: Priors, default: Choice) -> None:
+    def __init__(self, problem: Op, caps: Caps, priors: Priors, default: Choice) -> None:
         self._problem, self._caps, self._priors, self._default = problem, caps, priors, default
-        own = family_of(problem)
+        own, self._bucket = family_of(problem), bucket_of(problem)
         self._by_rule: dict[str, list[Choice]] = {}
         for name in own.ranking(problem, caps):
             if not kernel_refusal(name, problem, caps):
-                distinct: dict[MatmulConfig, Choice] = {}
+                distinct: dict[Config, Choice] = {}
                 for choice in own.candidates(name, problem, caps):
                     if choice.kernel not in distinct and not choice_refusal(choice, problem, caps):
                         distinct[choice.kernel] = choice
@@ -45,7 +45,7 @@ class Space:
         kernel = choice.kernel
         return (
             not choice_refusal(choice, self._problem, self._caps)
-            and kernel.block_m * kernel.block_n <= _MOST_SUMS * kernel.invocations
+            and kernel.accumulators <= _MOST_ACCUMULATORS
             and self._passes(kernel) <= _MOST_REREADING * self._passes(self._default.kernel)
             and not any(self._holds(prior, kernel) for prior in self._priors.denied)
         )
@@ -71,13 +71,13 @@ class Space:
             found.append([it for it in self._resplit(other, choice) if self.allows(it)])
         return [it for group in found for it in group]
 
-    def _along(self, kernel: MatmulConfig, group: Sequence[str]) -> list[MatmulConfig]:
+    def _along(self, kernel: Config, group: Sequence[str]) -> list[Config]:
         """The group's first field takes nearby values, and the others keep their ratio to it."""
         name, now = group[0], getattr(kernel, group[0])
         if name == "tile":
             others = [_changed(kernel, tile=tile) for tile in self._caps.tiles if tile != now]
             return [other for other in others if self.allows(Choice(other))]
-        valid: dict[int, MatmulConfig] = {}
+        valid: dict[int, Config] = {}
         for value in self._priors.values_of(kernel.title(), name):
             scaled = {other: divmod(getattr(kernel, other) * value, now) for other in group[1:]}
             if any(rest for _, rest in scaled.values()):
@@ -90,7 +90,7 @@ class Space:
                 valid[value] = moved
         return [valid[value] for value in _nearest(list(valid), now)]
 
-    def _resplit(self, kernel: MatmulConfig, before: Choice) -> list[Choice]:
+    def _resplit(self, kernel: Config, before: Choice) -> list[Choice]:
         """With the splits that keep the number of workgroups, and with the splits it had."""
         had = self._workgroups(before.kernel) * before.splits
         most = max(self._priors.values_of(kernel.title(), "splits"))
@@ -99,7 +99,7 @@ class Space:
 
     def _from_priors(self, base: Choice) -> Iterator[Choice]:
         for prior in self._priors.starts:
-            if prior.kernel == base.kernel.title() and self._problem.m > prior.above_m:
+            if prior.kernel == base.kernel.title() and self._bucket.m > prior.above_m:
                 entry = Entry(base.kernel.name, {**base.kernel.describe(), **prior.config})
                 start = entry.choice(self._problem, self._caps)
                 if isinstance(start, Choice):
@@ -108,30 +108,32 @@ class Space:
                     )
                     yield self._resplit(kernel, base)[0]
 
-    def _tight(self, kernel: MatmulConfig) -> MatmulConfig:
+    def _tight(self, kernel: Config) -> Config:
         """With the smallest block that cuts M into as many parts."""
         for tokens in self._priors.values_of(kernel.title(), "block_m"):
-            other = replace(kernel, block_m=tokens)
+            other = _changed(kernel, block_m=tokens)
             if self._passes(other) == self._passes(kernel) and self.allows(Choice(other)):
                 return other
         return kernel
 
-    def _holds(self, prior: Prior, kernel: MatmulConfig) -> bool:
+    def _holds(self, prior: Prior, kernel: Config) -> bool:
         return (
             prior.kernel == kernel.title()
-            and self._problem.m > prior.above_m
+            and self._bucket.m > prior.above_m
             and (prior.beside is None or bool(self._by_rule.get(prior.beside)))
             and prior.config.items() <= kernel.describe().items()
         )
 
-    def _passes(self, kernel: MatmulConfig) -> int:
-        return -(-self._problem.m // kernel.block_m)
+    def _passes(self, kernel: Config) -> int:
+        return -(-self._bucket.m // getattr(kernel, "block_m", self._bucket.m))
 
-    def _workgroups(self, kernel: MatmulConfig) -> int:
-        return self._passes(kernel) * -(-self._problem.w.n // kernel.block_n)
+    def _workgroups(self, kernel: Config) -> int:
+        return self._passes(kernel) * -(
+            -self._bucket.n // getattr(kernel, "block_n", self._bucket.n)
+        )
 
 
-def _changed(kernel: MatmulConfig, **values: Any) -> MatmulConfig:
+def _changed(kernel: Config, **values: Any) -> Config:
     return replace(kernel, **values)
 
 

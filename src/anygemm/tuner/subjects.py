@@ -83,5 +83,3 @@ def of_file(
                 except (KernelError, SizeError, OutOfMemoryError) as error:
                     skipped.append((f"{name} at M = {m}", str(error)))
     return gather(problems), skipped
-
-

@@ -10,15 +10,15 @@ from statistics import geometric_mean
 
 from anygemm.core.errors import KernelError, OutOfMemoryError, SizeError, UnwritableFileError
 from anygemm.core.op import Stored
+from anygemm.measure.harness import Harness
 from anygemm.measure.timing import ROUNDS, Clock, Stopwatch, is_gpu
+from anygemm.measure.workloads import Matrix
 from anygemm.planner.family import Choice
 from anygemm.planner.table import Table, bucket_of
-from anygemm.runtime.internals import adopt_table, engine_of
 from anygemm.runtime.device import Device
+from anygemm.runtime.internals import adopt_table, engine_of
 from anygemm.runtime.table_store import save_table
-from anygemm.measure.harness import Harness
 from anygemm.tuner.layouts import LayoutContest
-from anygemm.measure.workloads import Matrix
 from anygemm.tuner.outcome import Tuned, TunedLayout, Tuning, title
 from anygemm.tuner.pipelines import Pipelines
 from anygemm.tuner.priors import load_priors
@@ -83,9 +83,7 @@ class TuningRun:
             self._compare_layouts(free, deadline)
         self._climb(deadline)
 
-    def _set_up(
-        self, batch: Sequence[Subject], deadline: float
-    ) -> list[list[Search]]:
+    def _set_up(self, batch: Sequence[Subject], deadline: float) -> list[list[Search]]:
         """Start every search. Gives those of each weight whose layout is free."""
         plans = {it: self._engine.plan(it) for subject in batch for it in subject.problems}
         self._pipelines.start(plans.values())
@@ -148,9 +146,7 @@ class TuningRun:
             for choice in (other.champion.choice, Choice(other.champion.choice.kernel, splits))
         ]
 
-    def _compare_layouts(
-        self, free: Sequence[list[Search]], deadline: float
-    ) -> None:
+    def _compare_layouts(self, free: Sequence[list[Search]], deadline: float) -> None:
         contests = [LayoutContest(self._device, searches) for searches in free]
         plans = [plan for contest in contests for own in contest.plans.values() for plan in own]
         self._pipelines.start(plans)

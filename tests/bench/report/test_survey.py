@@ -4,12 +4,12 @@ import itertools
 
 import pytest
 
-from anygemm.bench import workload
 from anygemm.bench.dry_run import Setup
 from anygemm.bench.report import survey
 from anygemm.bench.report.sources import random_sources
 from anygemm.bench.suite import Sizes
 from anygemm.core.errors import DeviceError
+from anygemm.measure import workloads
 from anygemm.measure.timing import Stopwatch
 from tests import oracle
 
@@ -41,7 +41,7 @@ class Gpu:
 @pytest.fixture
 def gpu(monkeypatch):
     monkeypatch.setattr(survey, "Stopwatch", lambda on_gpu: Stopwatch(on_gpu, warm_up=0))
-    monkeypatch.setattr(workload, "_COLD_BYTES", 2500)  # three copies
+    monkeypatch.setattr(workloads, "_COLD_BYTES", 2500)  # three copies
     monkeypatch.setattr(survey, "default_sizes", lambda device: Sizes((1,), 1, 16, 256))
     monkeypatch.setattr(survey, "ceiling_trials", lambda engine: {})
     return Gpu()
@@ -78,8 +78,8 @@ def test_each_layout_is_checked_on_its_own_output(gpu, monkeypatch):
     def swapped(raw, format, shape, device, layout):
         return weight(raw[::-1] if layout == "k_major" else raw, format, shape, device, layout)
 
-    weight = workload.weight
-    monkeypatch.setattr(workload, "weight", swapped)
+    weight = workloads.weight
+    monkeypatch.setattr(workloads, "weight", swapped)
     assert [it.accurate for it in gpu.survey().cells] == [True, False] * 2
 
 

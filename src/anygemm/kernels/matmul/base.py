@@ -54,6 +54,10 @@ class MatmulConfig(Config, ABC):
     def shared_bytes(self) -> int:
         """Of its own arrays."""
 
+    @property
+    def accumulators(self) -> float:
+        return self.block_m * self.block_n / self.invocations
+
     @abstractmethod
     def fault(self) -> str | None:
         """What is inconsistent in this config, whatever the device."""
