@@ -74,7 +74,7 @@ def test_a_quotient_before_a_softmax_is_an_alpha():
     data = model("(float[2, 2] x) => (bool[2, 2] y)", body, divisor=8.0, half=0.5)
     session = InferenceSession(data, "sim:minimal")
     session.run(None, {"x": normal(2, 2)})
-    (recorded,) = session._recordings.values()
+    ((recorded, _),) = session._recordings.values()
     assert recorded.steps[0].alpha == 1 / 8
 
 

@@ -21,10 +21,10 @@ from anygemm.kernels import CONVOLUTION_KERNELS, KERNELS
 from anygemm.kernels.matmul.base import Product
 from anygemm.llm import Model
 from anygemm.measure import workloads
-from anygemm.ops import fused
 from anygemm.planner.choose import plan_choice
 from anygemm.planner.family import Choice
 from anygemm.runtime import discovery, verdicts
+from tests import fused
 from tests.llm.models import write_model
 from tests.oracle import Sample, assert_close, check, gaussian, problem_of, simulated
 

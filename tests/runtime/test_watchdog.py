@@ -60,4 +60,4 @@ def test_a_large_pool_is_cut_and_stays_right(device, monkeypatch):
     (expected,) = graphs.expected(model, feeds)
     np.testing.assert_array_equal(session.run(None, feeds)[0], expected)
     recorded, _ = session._prepared(session.get_outputs(), feeds)
-    assert len(recorded.recording._capture.batches) >= 2 * 23 * 29 * 81 * 16 >> 19 > 1
+    assert len(recorded._recording._capture.batches) >= 2 * 23 * 29 * 81 * 16 >> 19 > 1

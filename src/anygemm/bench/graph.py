@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ from anygemm.core.errors import ArgumentError
 from anygemm.core.op import Array
 from anygemm.measure.timing import Stopwatch, is_gpu
 from anygemm.onnx import InferenceSession, NodeArg
-from anygemm.runtime.recording import Recording
+from anygemm.onnx.session import executable_of
 
 
 class StepTime(NamedTuple):
@@ -60,17 +59,14 @@ def time_graph(session: InferenceSession, feeds: Mapping[str, Array], profile: b
         return time.perf_counter() - start
 
     host_to_host()
-    recorded, _ = session._prepared(session.get_outputs(), feeds)
+    executable = executable_of(session, feeds)
     stopwatch = Stopwatch(is_gpu(session.device))
-    whole, on_device = map(median, stopwatch.samples([host_to_host, recorded.recording._time]))
-    steps = []
-    for step in recorded.steps if profile else ():
-        alone = recorded.record([step])
-        (samples,) = stopwatch.samples([alone._time])
-        shape = step.out.view.shape
-        steps.append(StepTime(step.labels, step.kind, shape, _dispatches(alone), median(samples)))
-    return GraphTime(whole, on_device, _dispatches(recorded.recording), recorded.nbytes, steps)
-
-
-def _dispatches(recording: Recording) -> int:
-    return sum(map(len, recording._capture.batches))
+    whole, on_device = stopwatch.medians([host_to_host, executable.time])
+    parts, steps = executable.profile(lambda step, _kernel: step), []
+    for step, part in parts.items() if profile else ():
+        (seconds,) = stopwatch.medians([part.time])
+        steps.append(
+            StepTime(step.labels, step.kind, step.out.view.shape, part.dispatches, seconds)
+        )
+    dispatches = sum(part.dispatches for part in parts.values())
+    return GraphTime(whole, on_device, dispatches, executable.nbytes, steps)

@@ -9,15 +9,16 @@ from anygemm.core.errors import ArgumentError
 from anygemm.core.op import I32, I64, Array
 from anygemm.onnx.graph import NodeArg
 from anygemm.ops.arrays import real_array
-from anygemm.ops.tensor import Tensor
 from anygemm.runtime.engine import Engine
+from anygemm.runtime.internals import engine_of
+from anygemm.runtime.tensor import BaseTensor
 
 _MOST_STEERING = 64  # elements of an input that decides shapes; more would be tensor data
 
 
 def checked(
     feeds: Mapping[str, Any], inputs: Sequence[NodeArg], steering: Collection[str], engine: Engine
-) -> dict[str, Array | Tensor]:
+) -> dict[str, Array | BaseTensor]:
     names = [it.name for it in inputs]
     if not isinstance(feeds, Mapping) or set(feeds) != set(names):
         given = list(feeds) if isinstance(feeds, Mapping) else f"a {type(feeds).__name__}"
@@ -25,11 +26,11 @@ def checked(
     return {it.name: _checked(feeds[it.name], it, it.name in steering, engine) for it in inputs}
 
 
-def _checked(given: Any, declared: NodeArg, steers: bool, engine: Engine) -> Array | Tensor:
+def _checked(given: Any, declared: NodeArg, steers: bool, engine: Engine) -> Array | BaseTensor:
     what, dtype = f"The input {declared.name!r}", declared.dtype
-    feed = given if isinstance(given, Tensor) else real_array(given, what)
-    if isinstance(feed, Tensor):
-        if feed._engine is not engine:
+    feed = given if isinstance(given, BaseTensor) else real_array(given, what)
+    if isinstance(feed, BaseTensor):
+        if engine_of(feed) is not engine:
             raise ArgumentError(
                 f"{what} is on {feed.device}, which is not the session's device or was closed "
                 "since. Upload it with `anygemm.asarray(..., device=session.device)`."
@@ -51,9 +52,20 @@ def _checked(given: Any, declared: NodeArg, steers: bool, engine: Engine) -> Arr
         )
     ):
         raise ArgumentError(f"{what} must have shape {declared.shape}, not {list(feed.shape)}.")
-    if steers and (isinstance(feed, Tensor) or feed.size > _MOST_STEERING):
+    if steers and (isinstance(feed, BaseTensor) or feed.size > _MOST_STEERING):
         raise ArgumentError(
             f"{what} decides a shape in the model, so the host must read it. Pass it as a NumPy "
             f"array of at most {_MOST_STEERING} numbers."
         )
     return feed
+
+
+def require_indices(feeds: Mapping[str, Array | BaseTensor], bounds: Mapping[str, int]) -> None:
+    """Inputs that pick from tables must stay inside them, as far as the host can see."""
+    for name, entries in bounds.items():
+        feed = feeds[name]
+        if not isinstance(feed, BaseTensor) and not -entries <= feed.min() <= feed.max() < entries:
+            raise ArgumentError(
+                f"The input {name!r} runs from {feed.min()} to {feed.max()}, and picks from a "
+                f"table of {entries} entries. Check that it was made for this model."
+            )

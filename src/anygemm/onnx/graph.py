@@ -4,8 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from anygemm.core.op import BOOL, F16, F32, I32, I64, Array, DType
 
 TYPES: dict[int, DType] = {1: F32, 10: F16, 6: I32, 7: I64, 9: BOOL}
@@ -41,13 +39,6 @@ class Graph:
     constants: Mapping[str, Array]
     inputs: Sequence[NodeArg]
     outputs: Sequence[NodeArg]
-
-
-def owner(array: Array) -> Array:
-    """The array whose memory a view shares."""
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return array
 
 
 def needed(nodes: Sequence[Node], outputs: Iterable[str]) -> list[Node]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from anygemm.core.op import Array
-from anygemm.onnx.graph import owner
+from anygemm.graph.values import owner
 
 MOST_NODES = 100_000  # the largest exports have some tens of thousands
 MOST_AXES = 16

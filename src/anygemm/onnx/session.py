@@ -12,17 +12,19 @@ import numpy as np
 
 from anygemm.core.errors import ArgumentError, OutOfMemoryError, warn_caller
 from anygemm.core.op import Array, Shape
-from anygemm.onnx.feeds import checked
+from anygemm.graph.executable import Executable
+from anygemm.graph.memory import Workspace
+from anygemm.onnx.feeds import checked, require_indices
 from anygemm.onnx.graph import Graph, NodeArg
 from anygemm.onnx.loading import load
-from anygemm.onnx.recorded import Recorded, Weights
 from anygemm.onnx.rewrites import rewritten
 from anygemm.onnx.support import Lacks, steering_inputs
-from anygemm.onnx.tracing import trace
-from anygemm.ops.tensor import Tensor
+from anygemm.onnx.tracing import Traced, trace
 from anygemm.runtime import discovery
 from anygemm.runtime.device import Device
+from anygemm.runtime.internals import engine_of
 from anygemm.runtime.recipes import Recipe, Reopens, fingerprint
+from anygemm.runtime.tensor import BaseTensor
 
 _MOST_RECORDINGS = 16
 _MOST_IDLE_BYTES = 1 << 30  # of activations, in the recordings other than the last used
@@ -77,8 +79,8 @@ class InferenceSession(Reopens):
         self._steering = steering_inputs(graph, Lacks())
         self._graph, self._halved = rewritten(graph), precision == "f16"
         self._device, self._lock = discovery.device(device), threading.Lock()
-        self._weights: Weights | None = None
-        self._recordings: dict[Hashable, Recorded] = {}  # the longest unused first
+        self._workspace: Workspace | None = None
+        self._recordings: dict[Hashable, Traced] = {}  # the longest unused first
 
     @property
     def device(self) -> Device:
@@ -97,8 +99,8 @@ class InferenceSession(Reopens):
         """
         outputs = self._chosen(output_names)
         with self._lock:
-            recorded, feeds = self._prepared(outputs, input_feed)
-            results = recorded.run(feeds)
+            executable, feeds = self._prepared(outputs, input_feed)
+            results = executable.run(feeds)
         for name, result in results.items() if self._halved else ():
             if not _is_finite(result):
                 warn_caller(
@@ -112,7 +114,7 @@ class InferenceSession(Reopens):
         """Give back the device's memory. Another run uploads the model again."""
         with self._lock:
             self._recordings.clear()
-            self._weights = None
+            self._workspace = None
 
     def __enter__(self) -> Self:
         return self
@@ -142,12 +144,14 @@ class InferenceSession(Reopens):
 
     def _prepared(
         self, outputs: Sequence[NodeArg], given: Mapping[str, Any]
-    ) -> tuple[Recorded, dict[str, Array | Tensor]]:
-        engine = self._device._engine()
+    ) -> tuple[Executable, dict[str, Array | BaseTensor]]:
+        engine = engine_of(self._device)
         engine.refuse_while_recording("Running a model")
-        if self._weights is None or self._weights.engine is not engine:  # closed, and opened again
+        if (
+            self._workspace is None or self._workspace.engine is not engine
+        ):  # closed, and opened again
             self._recordings.clear()
-            self._weights = Weights(engine, self._graph.constants.values())
+            self._workspace = Workspace(engine, self._graph.constants.values())
         feeds = checked(given, self._graph.inputs, self._steering, engine)
         names = tuple(it.name for it in outputs)
         steering = {name: np.array(feeds[name]) for name in self._steering}
@@ -155,23 +159,28 @@ class InferenceSession(Reopens):
         key = names, *shapes.values(), *(array.tobytes() for array in steering.values())
         recorded = self._recordings.pop(key, None)
         if recorded is None:
-            recorded = self._record(names, {**shapes, **steering}, self._weights)
+            recorded = self._record(names, {**shapes, **steering}, self._workspace)
         self._recordings[key] = recorded
-        return recorded, feeds
+        require_indices(feeds, recorded.index_bounds)
+        return recorded.executable, feeds
 
     def _record(
-        self, outputs: Sequence[str], feeds: Mapping[str, Shape | Array], weights: Weights
-    ) -> Recorded:
-        traced = trace(self._graph, outputs, feeds, weights.engine.caps, self._halved)
+        self, outputs: Sequence[str], feeds: Mapping[str, Shape | Array], workspace: Workspace
+    ) -> Traced:
         kept = self._recordings
         while len(kept) >= _MOST_RECORDINGS or (
-            sum(it.nbytes for it in kept.values()) > _MOST_IDLE_BYTES
+            sum(it.executable.nbytes for it in kept.values()) > _MOST_IDLE_BYTES
         ):
             del kept[next(iter(kept))]
         try:
-            return Recorded(traced, self._device, weights)
+            return trace(self._graph, outputs, feeds, workspace, self._halved)
         except OutOfMemoryError:
             if not kept:
                 raise
         kept.clear()
-        return Recorded(traced, self._device, weights)
+        return trace(self._graph, outputs, feeds, workspace, self._halved)
+
+
+def executable_of(session: InferenceSession, feeds: Mapping[str, Any]) -> Executable:
+    """What `run` replays for all outputs."""
+    return session._prepared(session.get_outputs(), feeds)[0]  # noqa: SLF001

@@ -1,4 +1,4 @@
-"""From a graph and the shapes of its inputs to steps."""
+"""From a graph and the shapes of its inputs to an executable."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -6,26 +6,30 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anygemm.core.caps import Caps
 from anygemm.core.errors import ArgumentError
-from anygemm.core.op import Array, Shape
+from anygemm.core.op import F16, F32, I32, Array, Shape
 from anygemm.core.terms import Call, Number, Read, Term
-from anygemm.core.views import View
-from anygemm.onnx.builder import Builder
-from anygemm.onnx.fusion import exact_dividends, scale_of
-from anygemm.onnx.graph import Graph, Node, needed
+from anygemm.graph.builder import Builder
+from anygemm.graph.executable import Executable
+from anygemm.graph.fusion import scale_of
+from anygemm.graph.memory import Workspace
+from anygemm.graph.values import Lazy, Value
+from anygemm.onnx.graph import TYPES, Graph, Node, needed
 from anygemm.onnx.limits import HostBudget, check_shape
 from anygemm.onnx.operators import FUSED, OPERATORS
-from anygemm.onnx.steps import ProductStep, Step
-from anygemm.onnx.values import Lazy, Placed, Storage, Value, is_contiguous
 
 _TABLE = OPERATORS | FUSED
 
 
-class Trace(NamedTuple):
-    steps: list[Step]
-    inputs: dict[str, Placed]
-    outputs: dict[str, Placed | Array]
+_JUMPING = (
+    *("Floor", "Ceil", "Cast", "CastLike"),
+    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
+)
+_FORGIVING = ("Softmax", "LogSoftmax", "Shape", "Size")  # inexact anyway, or blind to values
+
+
+class Traced(NamedTuple):
+    executable: Executable
     index_bounds: dict[str, int]
     """For an input that picks entries of a table, how many those are."""
 
@@ -34,23 +38,18 @@ def trace(
     graph: Graph,
     outputs: Sequence[str],
     feeds: Mapping[str, Shape | Array],
-    caps: Caps,
+    workspace: Workspace,
     halved: bool,
-) -> Trace:
+) -> Traced:
     """`feeds` has the values of the inputs that decide shapes, and the shapes of the others."""
-    g, values, inputs = Builder(caps, halved), dict[str, Value](graph.constants), {}
-    for described in graph.inputs:
-        feed = feeds[described.name]
-        if isinstance(feed, tuple):
-            placed = inputs[described.name] = Placed.fresh(g.held(described.dtype), feed)
-            placed.storage.is_input = True
-            values[described.name] = Lazy(feed, described.dtype, Read(placed))
-        else:
-            values[described.name] = feed
+    g, values = Builder(workspace, halved), dict[str, Value](graph.constants)
+    for it in graph.inputs:
+        feed = feeds[it.name]
+        values[it.name] = g.input(it.name, feed, it.dtype) if isinstance(feed, tuple) else feed
 
     budget = HostBudget(graph.constants.values())
     nodes = needed(graph.nodes, outputs)
-    readers, dividends = Counter(outputs), exact_dividends(nodes)
+    readers, dividends = Counter(outputs), _exact_dividends(nodes)
     readers.update(it for node in nodes if _TABLE[node.operator].reads_values for it in node.inputs)
     for node in nodes:
         for name, value in zip(
@@ -64,13 +63,12 @@ def trace(
                 value.producer = None
             values[name] = value
 
-    results = {name: _finished(g, name, values[name]) for name in dict.fromkeys(outputs)}
     bounds = {
         name: g.index_bounds[it.storage]
-        for name, it in inputs.items()
+        for name, it in g.inputs.items()
         if it.storage in g.index_bounds
     }
-    return Trace(g.steps, inputs, results, bounds)
+    return Traced(g.compile({name: values[name] for name in outputs}), bounds)
 
 
 def _is_free(term: Term) -> bool:
@@ -111,15 +109,14 @@ def _traced(
     return results
 
 
-def _finished(g: Builder, name: str, value: Value) -> Placed | Array:
-    """An output, in the model's type, and contiguous so that just its bytes are fetched."""
-    if not isinstance(value, Lazy):
-        return value
-    g.label, dtype, step = name, g.held(value.dtype), value.producer
-    if step and not (isinstance(step, ProductStep) and step.residual):
-        step.out = Placed(Storage(dtype, value.size), View.contiguous(value.shape))
-        return step.out
-    placed = value.placed
-    if placed and placed.storage.dtype == dtype and is_contiguous(placed.view):
-        return placed
-    return g.copy(value, dtype)
+def _exact_dividends(nodes: Sequence[Node]) -> set[str]:
+    """The values whose Div must stay a division, since a rounding or a comparison follows.
+
+    As an alpha it would multiply, and 41 × (1 / 41) falls short of 1.
+    """
+    exact: set[str] = set()
+    for node in reversed(nodes):
+        jumps = node.operator in _JUMPING and TYPES.get(node.get("to"), I32) not in (F32, F16)
+        if jumps or (node.operator not in _FORGIVING and exact.intersection(node.outputs)):
+            exact.update(filter(None, node.inputs))
+    return {it.inputs[0] for it in nodes if it.operator == "Div" and it.outputs[0] in exact}

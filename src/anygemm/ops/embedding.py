@@ -36,7 +36,7 @@ def embedding(
     """
     ids = _checked(ids, w, out)
     target = None if out is None else described(out)
-    spec, lookups = _describe(described(ids).view, stored_of(w), target)
+    spec, lookups = describe(described(ids).view, stored_of(w), target)
     engine, to_host = engine_of(w), not isinstance(ids if out is None else out, BaseTensor)
     if to_host or not isinstance(ids, BaseTensor):
         engine.refuse_while_recording("A look-up on NumPy arrays")
@@ -82,7 +82,7 @@ def _require_rows(ids: Array | BaseTensor, n: int) -> None:
 
 
 @lru_cache(maxsize=2048)
-def _describe(ids: View, w: Stored, out: TensorSpec | None) -> tuple[TensorSpec, list[Embedding]]:
+def describe(ids: View, w: Stored, out: TensorSpec | None) -> tuple[TensorSpec, list[Embedding]]:
     shape = (*ids.shape, w.k)
     y, dtype = spec = out or TensorSpec(View.contiguous(shape), F32)
     if y.shape != shape or dtype not in FLOAT_TYPES:

@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from itertools import zip_longest
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -26,6 +27,11 @@ _CACHE_ENTRIES = 2048
 
 Key = TypeVar("Key", bound=Hashable)
 Cached = TypeVar("Cached")
+
+
+class Bound(NamedTuple):
+    launches: list[Launch]
+    work: int
 
 
 @dataclass
@@ -63,8 +69,8 @@ class Engine(Binder):
         self._tuned = tuned  # by this process
         self._table: Table | None = None
         self._plans: dict[Any, Plan[Any]] = {}
-        self._launches: dict[tuple[Any, ...], tuple[list[Launch], int]] = {}  # with the work
-        self._scratch = self.pool.take(0)
+        self._launches: dict[tuple[Any, ...], Bound] = {}
+        self._scratch: dict[int, Allocation] = {}  # for each of the ops that run abreast
         self._queued_work, self.submission_work = 0, submission_work(caps)
         tiles = tuple(self._probed(tile) for tile in caps.tiles)
         self.caps = replace(caps, tiles=tiles, set_aside=verdicts.recalled(caps))
@@ -94,6 +100,8 @@ class Engine(Binder):
         """Give the device back the memory that nothing holds."""
         with self:
             self.backend.synchronize()
+            self._scratch.clear()
+            self._launches.clear()
             self.pool.collect(most_bytes=0)
 
     def refuse_while_recording(self, what: str) -> None:
@@ -133,24 +141,47 @@ class Engine(Binder):
 
     def run(self, op: Op, operands: Mapping[str, Allocation]) -> None:
         """Queue or record an op. Every eager call passes here."""
-        key = (op, *operands, *[memory.buffer for memory in operands.values()])
         with self:
-            if not (bound := self._launches.get(key)):
-                plan = self.sound_plan(op)
-                self.reserve_scratch(plan.scratch_bytes)
-                launches = self.bind(plan.dispatches, {**operands, "scratch": self._scratch})
-                bound = _remember(self._launches, key, (launches, op.work))
-            launches, work = bound
+            launches, work = self.bound(op, operands)
             if work <= self.submission_work:
                 self._queue(launches, operands.values(), work)
             else:  # the planner has cut it, so that each dispatch can be submitted by itself
                 for launch in launches:
                     self._queue([launch], operands.values(), self.submission_work)
 
-    def reserve_scratch(self, nbytes: int) -> None:
-        if nbytes > self._scratch.nbytes:
-            self._scratch = self.allocate(nbytes)
+    def run_abreast(self, jobs: Sequence[tuple[Op, Mapping[str, Allocation]]]) -> None:
+        """Independent ops, with their dispatches interleaved so that they share their barriers."""
+        if (work := sum(op.work for op, _ in jobs)) > self.submission_work:
+            for job in jobs:
+                self.run(*job)
+            return
+        with self:
+            lanes = [self.bound(*job, lane).launches for lane, job in enumerate(jobs)]
+            launches = [it for stage in zip_longest(*lanes) for it in stage if it is not None]
+            self._queue(launches, [it for _, own in jobs for it in own.values()], work)
+
+    def prepare(self, ops: Iterable[Op]) -> None:
+        """Before many ops run, compile them on all cores and make room for the largest scratch."""
+        plans = [self.plan(op) for op in dict.fromkeys(ops)]
+        self.compile_ahead(dispatch.shader for plan in plans for dispatch in plan.dispatches)
+        with self:
+            self._scratch_for(0, max((plan.scratch_bytes for plan in plans), default=0))
+
+    def bound(self, op: Op, operands: Mapping[str, Allocation], lane: int = 0) -> Bound:
+        """An op's dispatches, checked and bound. The caller holds the lock."""
+        key = (op, lane, *operands, *[memory.buffer for memory in operands.values()])
+        if not (bound := self._launches.get(key)):
+            plan = self.sound_plan(op)
+            scratch = self._scratch_for(lane, plan.scratch_bytes)
+            launches = self.bind(plan.dispatches, {**operands, "scratch": scratch})
+            bound = _remember(self._launches, key, Bound(launches, op.work))
+        return bound
+
+    def _scratch_for(self, lane: int, nbytes: int) -> Allocation:
+        if lane not in self._scratch or nbytes > self._scratch[lane].nbytes:
+            self._scratch[lane] = self.pool.take(nbytes)
             self._launches.clear()
+        return self._scratch[lane]
 
     def _is_sound(self, plan: Plan[Any]) -> bool:
         """Try a fast shader once. If it fails, its kernel is set aside, and so is the plan."""
@@ -178,7 +209,7 @@ class Engine(Binder):
 
     def _queue(self, launches: Sequence[Launch], operands: Iterable[Allocation], work: int) -> None:
         if self.captures and (capture := self.captures.get(threading.get_ident())):
-            capture.add(launches, [*operands, self._scratch], work)
+            capture.add(launches, [*operands, *self._scratch.values()], work)
             return
         if self._queued_work + work > self.submission_work:
             self._flush()

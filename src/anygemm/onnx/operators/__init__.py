@@ -19,10 +19,10 @@ OPERATORS: dict[str, Operator] = {
 }
 
 FUSED: dict[str, Operator] = {
-    "anygemm.Silu": Operator(lambda g, node, x: g.apply("silu", x)),
-    "anygemm.NanToZero": Operator(lambda g, node, x: g.apply("nan_to_zero", x)),
+    "anygemm.Silu": Operator(lambda g, node, x: g.elementwise("silu", x)),
+    "anygemm.NanToZero": Operator(lambda g, node, x: g.elementwise("nan_to_zero", x)),
     "anygemm.Normalize": Operator(
-        lambda g, node, x: reductions.along_rows(g, "norm", x, x.ndim - 1, node.get("epsilon"))
+        lambda g, node, x: g.along_rows("norm", x, x.ndim - 1, node.get("epsilon"))
     ),
 }
 """Those that only `rewrites` makes."""

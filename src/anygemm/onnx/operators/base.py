@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from anygemm.onnx.values import Value
+from anygemm.graph.values import Lazy, Value
 
 Allowed = Callable[[Any], bool] | None
 """Which values of an attribute are supported; None for all."""
@@ -47,3 +47,17 @@ def require_within(x: Value, **operands: Value | None) -> None:
     for name, it in operands.items():
         if it is not None and prod(np.broadcast_shapes(x.shape, it.shape)) > x.size:
             raise ValueError(f"its {name} of shape {it.shape} would widen its input of {x.shape}")
+
+
+def integers(value: Value | None) -> list[int]:
+    """The numbers in an input that its operator asks to have on the host."""
+    assert not isinstance(value, Lazy)
+    if value is None or not value.size:
+        return []
+    require_integers(value, "sizes, axes and bounds")
+    return [int(number) for number in np.ravel(value)]
+
+
+def require_integers(value: Value, what: str) -> None:
+    if value.dtype.kind != "i":
+        raise ValueError(f"{what} must be integers, not {value.dtype}")

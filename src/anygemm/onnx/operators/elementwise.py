@@ -8,10 +8,10 @@ import numpy as np
 
 from anygemm.core.functions import UFUNCS, saturated
 from anygemm.core.op import BOOL, F16, F32, Array, DType
-from anygemm.onnx.builder import Builder, foldable
+from anygemm.graph.builder import Builder, foldable
+from anygemm.graph.values import Lazy, Value
 from anygemm.onnx.graph import TYPES, Node
 from anygemm.onnx.operators.base import Operator, any_value, one_of, require_within
-from anygemm.onnx.values import Lazy, Value
 
 
 def compute(g: Builder, function: str, *values: Value, dtype: DType | None = None) -> Value:
@@ -23,7 +23,7 @@ def compute(g: Builder, function: str, *values: Value, dtype: DType | None = Non
     arrays = foldable(prod(np.broadcast_shapes(*(value.shape for value in values))), *values)
     if arrays and function in UFUNCS:
         return np.asarray(UFUNCS[function](*arrays), dtype)
-    return g.apply(function, *values, dtype=dtype)
+    return g.elementwise(function, *values, dtype=dtype)
 
 
 def cast(g: Builder, x: Value, dtype: DType) -> Value:
@@ -33,7 +33,7 @@ def cast(g: Builder, x: Value, dtype: DType) -> Value:
         rounds = x.dtype.kind == "f" and dtype.kind == "i"
         return saturated(arrays[0], dtype) if rounds else arrays[0].astype(dtype)
     function = {F32: "to_f32", F16: "to_f16", BOOL: "to_bool"}.get(dtype, "to_i32")
-    return g.apply(function, x, dtype=dtype)
+    return g.elementwise(function, x, dtype=dtype)
 
 
 def _simple(function: str, kinds: str, dtype: DType | None = None) -> Operator:
@@ -68,7 +68,7 @@ def _power(g: Builder, node: Node, x: Value, y: Value) -> Value:
         if y.item() == 0.5:
             return compute(g, "sqrt", x)
         if y.item() in (1, 2, 3, 4):
-            return reduce(lambda a, b: g.apply("multiply", a, b), [shared(x)] * int(y.item()))
+            return reduce(lambda a, b: g.elementwise("multiply", a, b), [shared(x)] * int(y.item()))
     # In f32, since an exponent of another type may not fit f16.
     return cast(g, compute(g, "power", cast(g, x, F32), cast(g, y, F32)), x.dtype)
 
@@ -82,7 +82,7 @@ def _clip(
 
 
 def _relu(g: Builder, node: Node, x: Value) -> Value:
-    return g.apply("relu", x) if x.dtype.kind == "f" else _clip(g, node, x, _number(0, x))
+    return g.elementwise("relu", x) if x.dtype.kind == "f" else _clip(g, node, x, _number(0, x))
 
 
 def _leaky(g: Builder, node: Node, x: Value, slope: Value | None = None) -> Value:
@@ -102,7 +102,7 @@ def _hard_swish(g: Builder, node: Node, x: Value) -> Value:
 
 
 def _gelu(g: Builder, node: Node, x: Value) -> Value:
-    return g.apply("gelu_tanh" if node.get("approximate") == "tanh" else "gelu", x)
+    return g.elementwise("gelu_tanh" if node.get("approximate") == "tanh" else "gelu", x)
 
 
 def _mod(g: Builder, node: Node, a: Value, b: Value) -> Value:

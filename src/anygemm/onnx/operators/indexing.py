@@ -7,13 +7,20 @@ import numpy as np
 from anygemm.core.op import BOOL, I64, Array
 from anygemm.core.terms import Read
 from anygemm.core.views import View
-from anygemm.onnx.builder import MOST_FOLDED, Builder, foldable
+from anygemm.graph.builder import MOST_FOLDED, Builder, foldable
+from anygemm.graph.steps import GatherStep
+from anygemm.graph.values import Lazy, Placed, Value, is_contiguous
 from anygemm.onnx.graph import Node
-from anygemm.onnx.operators.base import Operator, any_value, axis_of, one_of
+from anygemm.onnx.operators.base import (
+    Operator,
+    any_value,
+    axis_of,
+    integers,
+    one_of,
+    require_integers,
+)
 from anygemm.onnx.operators.elementwise import cast, compute
 from anygemm.onnx.operators.shapes import concatenate
-from anygemm.onnx.steps import GatherStep
-from anygemm.onnx.values import Lazy, Placed, Value, integers, is_contiguous, require_integers
 
 
 def _check_indices(g: Builder, indices: Value, entries: int) -> None:
@@ -38,13 +45,7 @@ def gather(g: Builder, x: Value, indices: Value, axis: int) -> Value:
         return g.reshape(g.slice(x, axis, int(indices.item())), shape)
     if arrays := foldable(prod(shape), x, indices):
         return np.asarray(np.take(arrays[0], arrays[1], axis))
-    table, picks = g.place(x), g.place(indices)
-    strides, still = table.view.strides, (0,) * indices.ndim
-    first = View(shape, (*strides[:axis], *still, *strides[axis + 1 :]), table.view.offset)
-    spread = View(shape, (0,) * axis + picks.view.strides + (0,) * len(after), picks.view.offset)
-    out = Placed.fresh(g.held_like(x.dtype, Read(table)), shape)
-    step = GatherStep(out, table.viewed(first), picks.viewed(spread), entries, strides[axis])
-    return g.emit(step, x.dtype)
+    return g.take(x, indices, axis)
 
 
 def _gather(g: Builder, node: Node, x: Value, indices: Value) -> Value:

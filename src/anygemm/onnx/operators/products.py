@@ -4,12 +4,12 @@ import numpy as np
 
 from anygemm.core.terms import Call, Read
 from anygemm.core.views import View
-from anygemm.onnx.builder import Builder
-from anygemm.onnx.fusion import scale_of
+from anygemm.graph.builder import Builder
+from anygemm.graph.fusion import scale_of
+from anygemm.graph.steps import MatmulStep
+from anygemm.graph.values import Lazy, Placed, Value
 from anygemm.onnx.graph import Node
 from anygemm.onnx.operators.base import Operator, any_value
-from anygemm.onnx.steps import MatmulStep
-from anygemm.onnx.values import Lazy, Placed, Value
 
 
 def _factor(g: Builder, x: Value) -> tuple[Placed, float]:
@@ -29,9 +29,9 @@ def _product(
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     shape = (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])
     (x, x_scale), (w, w_scale) = _factor(g, a), _factor(g, b)
-    bias = None if c is None else g.place(g.broadcast(c, shape))
+    bias = None if c is None or not beta else g.place(g.broadcast(c, shape))
     out = Placed.fresh(g.held(a.dtype, narrow=True), shape)
-    return g.emit(MatmulStep(out, x, w, bias, alpha * x_scale * w_scale, beta), a.dtype)
+    return g.emit(MatmulStep(out, x, bias, w, alpha * x_scale * w_scale, beta), a.dtype)
 
 
 def _gemm(g: Builder, node: Node, a: Value, b: Value, c: Value | None = None) -> Value:

@@ -9,12 +9,19 @@ import numpy as np
 from anygemm.core.op import BOOL, F32, I32, Array
 from anygemm.core.ops.elementwise import RowKind
 from anygemm.core.terms import Read
-from anygemm.onnx.builder import Builder, foldable
+from anygemm.graph.builder import Builder, foldable
+from anygemm.graph.steps import RowsStep
+from anygemm.graph.values import Lazy, Placed, Value
 from anygemm.onnx.graph import Node
-from anygemm.onnx.operators.base import Operator, any_value, axis_of, one_of, require_within
+from anygemm.onnx.operators.base import (
+    Operator,
+    any_value,
+    axis_of,
+    integers,
+    one_of,
+    require_within,
+)
 from anygemm.onnx.operators.elementwise import cast, compute, shared
-from anygemm.onnx.steps import RowsStep
-from anygemm.onnx.values import Lazy, Placed, Value, integers
 
 # NumPy would sum floats in their own type, in which 2048 + 1 is 2048 for f16.
 _ON_HOST: dict[str, Callable[..., Any]] = {
@@ -25,15 +32,9 @@ _ON_HOST: dict[str, Callable[..., Any]] = {
 }
 
 
-def along_rows(g: Builder, how: RowKind, x: Value, axis: int, epsilon: float = 0.0) -> Value:
-    lazy, out = g.lazy(x), Placed.fresh(g.held(x.dtype, narrow=True), x.shape)
-    step = RowsStep(out, how, axis_of(axis, x.ndim), lazy.term, epsilon=epsilon)
-    return g.emit(step, x.dtype, lazy.labels)
-
-
 def _over_last_axes(g: Builder, how: RowKind, x: Value, axis: int, epsilon: float = 0.0) -> Value:
     rows = g.reshape(x, (*x.shape[:axis], prod(x.shape[axis:])))
-    return g.reshape(along_rows(g, how, rows, axis, epsilon), x.shape)
+    return g.reshape(g.along_rows(how, rows, axis, epsilon), x.shape)
 
 
 def _reduced(g: Builder, how: RowKind, x: Value, axes: Sequence[int]) -> Value:
@@ -93,7 +94,7 @@ def _softmax(how: RowKind) -> Operator:
     def trace(g: Builder, node: Node, x: Value) -> Value:
         if node.opset < 13:
             return _over_last_axes(g, how, x, axis_of(node.get("axis", 1), x.ndim))
-        return along_rows(g, how, x, node.get("axis", -1))
+        return g.along_rows(how, x, axis_of(node.get("axis", -1), x.ndim))
 
     return Operator(trace, any_value("axis"), "f")
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from anygemm.core.op import I64, Array
-from anygemm.onnx.builder import MOST_FOLDED, Builder
+from anygemm.graph.builder import MOST_FOLDED, Builder
+from anygemm.graph.values import Value
 from anygemm.onnx.graph import Node
-from anygemm.onnx.operators.base import Operator, any_value, axis_of, one_of
+from anygemm.onnx.operators.base import Operator, any_value, axis_of, integers, one_of
 from anygemm.onnx.operators.elementwise import compute, shared
 from anygemm.onnx.operators.indexing import gather
 from anygemm.onnx.operators.shapes import repeated
-from anygemm.onnx.values import Value, integers
 
 # From the indices of the output, the input's size and the scale, to places in the input.
 _PLACES: dict[str, Callable[[Array, int, float], Any]] = {

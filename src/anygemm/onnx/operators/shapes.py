@@ -8,10 +8,10 @@ import numpy as np
 
 from anygemm.core.op import Array
 from anygemm.core.terms import Read
-from anygemm.onnx.builder import Builder, foldable
+from anygemm.graph.builder import Builder, foldable
+from anygemm.graph.values import Lazy, Placed, Value, is_contiguous
 from anygemm.onnx.graph import Node
-from anygemm.onnx.operators.base import Operator, any_value, axis_of
-from anygemm.onnx.values import Lazy, Placed, Value, integers, is_contiguous
+from anygemm.onnx.operators.base import Operator, any_value, axis_of, integers
 
 _ALIGNMENT = 16  # bytes; a part that started elsewhere would lose its wide loads
 

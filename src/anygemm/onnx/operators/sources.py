@@ -6,10 +6,10 @@ import numpy as np
 
 from anygemm.core.errors import FormatError
 from anygemm.core.op import F32, I64, Array
-from anygemm.onnx.builder import MOST_FOLDED, Builder
+from anygemm.graph.builder import MOST_FOLDED, Builder
+from anygemm.graph.values import Value
 from anygemm.onnx.graph import Node
-from anygemm.onnx.operators.base import Operator, any_value
-from anygemm.onnx.values import Value, integers
+from anygemm.onnx.operators.base import Operator, any_value, integers
 
 _LITERALS = {"value_float": F32, "value_floats": F32, "value_int": I64, "value_ints": I64}
 

@@ -7,12 +7,13 @@ from typing import Any
 from anygemm.core.op import Shape
 from anygemm.core.ops.elementwise import Slide
 from anygemm.core.terms import Read
-from anygemm.onnx.builder import Builder
+from anygemm.graph.builder import Builder
+from anygemm.graph.steps import ConvStep, PoolStep
+from anygemm.graph.values import Lazy, Placed, Value
 from anygemm.onnx.graph import Node
 from anygemm.onnx.limits import MOST_POOL_TAPS
 from anygemm.onnx.operators.base import Operator, any_value, one_of
-from anygemm.onnx.steps import ConvStep, PoolStep
-from anygemm.onnx.values import Placed, Value
+from anygemm.ops.patches import merged_stride
 
 _STILL = Slide(1, 1, 1, 0, 0)
 _MOST_REACH = 1 << 24  # keeps every place in a padded image far inside 32 bits
@@ -65,8 +66,10 @@ def _conv(g: Builder, node: Node, x: Value, w: Value, bias: Value | None = None)
         raise ValueError("the filters have another type, or the bias is not one number for each")
     shape = (x.shape[0], w.shape[0], *sizes)
     images, filters = (g.place(g.reshape(it, _as_images(it.shape)), narrow=True) for it in (x, w))
+    if w.size and merged_stride(filters.view, 1) is None:
+        filters = g.copy(Lazy(filters.view.shape, w.dtype, Read(filters)), filters.storage.dtype)
     out = Placed.fresh(g.held(x.dtype, narrow=True), _as_images(shape))
-    step = ConvStep(out, images, filters, None if bias is None else g.place(bias), slides, groups)
+    step = ConvStep(out, images, None if bias is None else g.place(bias), filters, slides, groups)
     return g.reshape(g.emit(step, x.dtype), shape)
 
 

@@ -1,20 +1,21 @@
-"""The values of a graph while it is traced for one set of shapes. Nothing here is on a device."""
+"""The values and steps of a graph while it is built. Only state has memory yet."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from math import prod
-from typing import TYPE_CHECKING, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from anygemm.core.op import Array, DType, Shape
+from anygemm.core.caps import Caps
+from anygemm.core.op import I64, Array, DType, Op, Shape, TensorSpec
 from anygemm.core.terms import Read, Term, with_sources
 from anygemm.core.views import View
-
-if TYPE_CHECKING:
-    from anygemm.onnx.steps import Step
+from anygemm.runtime.pool import Allocation
+from anygemm.runtime.weight import Weight
 
 
 @dataclass(eq=False)
@@ -25,6 +26,7 @@ class Storage:
     size: int
     constant: Array | None = None
     is_input: bool = False
+    memory: Allocation | None = None  # of state
     inside: tuple[Storage, int] | None = None
     """A concatenation that it is part of, and where."""
 
@@ -34,7 +36,7 @@ class Storage:
 
     @property
     def is_movable(self) -> bool:
-        return self.constant is None and not self.is_input and self.inside is None
+        return self.constant is None and not (self.is_input or self.inside or self.memory)
 
     def root(self) -> tuple[Storage, int]:
         storage, offset = self, 0
@@ -55,6 +57,39 @@ class Placed(NamedTuple):
     def viewed(self, view: View) -> Placed:
         return Placed(self.storage, view)
 
+    @property
+    def root(self) -> Storage:
+        return self.storage.root()[0]
+
+    @property
+    def spec(self) -> TensorSpec:
+        """Where it lies in its root's buffer."""
+        (shape, strides, offset), start = self.view, self.storage.root()[1]
+        return TensorSpec(View(shape, strides, offset + start), self.storage.dtype)
+
+
+class Job(NamedTuple):
+    op: Op
+    operands: Mapping[str, Placed]
+    weight: Weight | None = None  # the op's stored "w"
+
+
+@dataclass(eq=False)
+class Step(ABC):
+    kind: ClassVar[str]
+
+    out: Placed
+    labels: list[str] = field(default_factory=list, kw_only=True)  # the model's parts that it does
+
+    @abstractmethod
+    def reads(self) -> list[Placed]: ...
+
+    def writes(self) -> list[Placed]:
+        return [self.out]
+
+    @abstractmethod
+    def jobs(self, caps: Caps) -> Iterator[Job]: ...
+
 
 @dataclass(eq=False)
 class Lazy:
@@ -64,7 +99,7 @@ class Lazy:
     dtype: DType  # the model's, which need not be how it is held
     term: Term
     producer: Step | None = None
-    """The step that writes it, for as long as its only reader may still join that step."""
+    """The step that writes it, while a reader may merge with that step."""
     labels: tuple[str, ...] = ()
     """The nodes in the formula."""
 
@@ -114,15 +149,18 @@ def reshaped(view: View, shape: Shape) -> View | None:
     return View(shape, tuple(reversed(strides)), view.offset)
 
 
-def integers(value: Value | None) -> list[int]:
-    """The numbers in an input that its operator asks to have on the host."""
-    assert not isinstance(value, Lazy)
-    if value is None or not value.size:
-        return []
-    require_integers(value, "sizes, axes and bounds")
-    return [int(number) for number in np.ravel(value)]
+def owner(array: Array) -> Array:
+    """The array whose memory a view shares."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
 
 
-def require_integers(value: Value, what: str) -> None:
-    if value.dtype.kind != "i":
-        raise ValueError(f"{what} must be integers, not {value.dtype}")
+def narrowed(array: Array, dtype: DType) -> Array:
+    """As the device holds it."""
+    if array.dtype == I64 and array.size and not -(2**31) <= array.min() <= array.max() < 2**31:
+        raise ValueError(
+            f"integers from {array.min()} to {array.max()} pass the range of int32, in which the "
+            "device holds them"
+        )
+    return np.ascontiguousarray(array, dtype)

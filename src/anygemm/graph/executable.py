@@ -1,0 +1,141 @@
+"""A graph on a device: its memory, and one recording of all its steps."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from anygemm.backends.base import Launch
+from anygemm.core.op import Array, Op
+from anygemm.core.ops.elementwise import Elementwise
+from anygemm.core.terms import Read
+from anygemm.graph.memory import Workspace, as_bytes, share_buffers
+from anygemm.graph.values import Job, Placed, Step, Storage
+from anygemm.runtime.internals import memory_of, slabs_of, spec_of, timed_run
+from anygemm.runtime.pool import Allocation
+from anygemm.runtime.recording import Recording
+from anygemm.runtime.tensor import BaseTensor
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+class Part(NamedTuple):
+    """Some of an executable's dispatches, recorded by themselves."""
+
+    dispatches: int
+    time: Callable[[], float]
+
+
+class Executable:
+    """The steps of a *wave* do not depend on each other, and run abreast."""
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        waves: Sequence[Sequence[Step]],
+        inputs: Mapping[str, Placed],
+        outputs: Mapping[str, Placed | Array],
+    ) -> None:
+        self._workspace, self._outputs = workspace, outputs
+        self._engine = engine = workspace.engine
+        kept = [it for it in outputs.values() if isinstance(it, Placed)]
+        buffers, sizes = share_buffers(waves, kept)
+        shared = workspace.borrow(sizes)
+        self._memory = {storage: shared[number] for storage, number in buffers.items()}
+        self._jobs = {
+            step: [self._located(job) for job in step.jobs(engine.caps)]
+            for wave in waves
+            for step in wave
+        }
+        for placed in kept:
+            self._locate(placed)
+        self._inputs = {name: it for name, it in inputs.items() if it.storage in self._memory}
+        self.nbytes = sum(sizes) + sum(it.storage.nbytes for it in self._inputs.values())
+
+        engine.prepare([op for jobs in self._jobs.values() for op, _ in jobs])
+        with Recording(engine) as self._recording:
+            for wave in waves:
+                if len(wave) > 1:
+                    engine.run_abreast([job for step in wave for job in self._jobs[step]])
+                    continue
+                for job in self._jobs[wave[0]]:
+                    engine.run(*job)
+
+    @property
+    def steps(self) -> list[Step]:
+        return list(self._jobs)
+
+    @property
+    def ops(self) -> list[Op]:
+        return [op for jobs in self._jobs.values() for op, _ in jobs]
+
+    def run(
+        self, feeds: Mapping[str, Array | BaseTensor], into: Mapping[str, Array] | None = None
+    ) -> dict[str, Array]:
+        """Outputs come in the type in which they are held; `into` may take their first bytes."""
+        for name, placed in self._inputs.items():
+            if placed.storage.size:
+                self._feed(name, placed, feeds[name])
+        self._recording.run()
+        return {
+            name: self._read(it, into.get(name) if into else None)
+            if isinstance(it, Placed)
+            else it.copy()
+            for name, it in self._outputs.items()
+        }
+
+    def time(self) -> float:
+        """Run again on the last feeds; the seconds by the device's clock."""
+        return timed_run(self._recording)
+
+    def profile(self, key: Callable[[Step, str], Key]) -> dict[Key, Part]:
+        """Its dispatches, grouped by a key of their step and their kernel's name."""
+        engine, groups = self._engine, defaultdict[Key, list[Launch]](list)
+        with engine:
+            for step, jobs in self._jobs.items():
+                for op, operands in jobs:
+                    launches = engine.bound(op, operands).launches
+                    for it, launch in zip(engine.plan(op).dispatches, launches, strict=True):
+                        groups[key(step, it.shader.name)].append(launch)
+            replays = {name: engine.backend.record([it]) for name, it in groups.items()}
+
+        def time(name: Key) -> float:
+            with engine:
+                return engine.backend.time(replays[name])
+
+        return {name: Part(len(it), partial(time, name)) for name, it in groups.items()}
+
+    def _feed(self, name: str, placed: Placed, feed: Array | BaseTensor) -> None:
+        memory = self._memory[placed.storage]
+        if isinstance(feed, BaseTensor):
+            copy = Elementwise(placed.spec, (spec_of(feed),), Read(0))
+            self._engine.run(copy, {"y": memory, "x0": memory_of(feed)})
+            return
+        data = as_bytes(feed, placed.storage, f"The input {name!r}")
+        with self._engine:
+            self._engine.backend.write(memory.buffer, 0, data)
+
+    def _read(self, placed: Placed, into: Array | None) -> Array:
+        (view, dtype), memory = placed.spec, self._locate(placed)
+        array = np.empty(view.shape, dtype) if into is None else into
+        if array.size:
+            data = array.reshape(-1).view(np.uint8)
+            with self._engine:
+                self._engine.backend.read(memory.buffer, view.offset * dtype.itemsize, data)
+        return array
+
+    def _located(self, job: Job) -> tuple[Op, dict[str, Allocation]]:
+        operands = {name: self._locate(it) for name, it in job.operands.items()}
+        return job.op, {**operands, **slabs_of(job.weight)} if job.weight else operands
+
+    def _locate(self, placed: Placed) -> Allocation:
+        storage: Storage = placed.root
+        if storage not in self._memory:
+            self._memory[storage] = storage.memory or (
+                self._engine.allocate(storage.nbytes)
+                if storage.constant is None
+                else self._workspace.constant(storage)
+            )
+        return self._memory[storage]
