@@ -80,7 +80,7 @@ def test_more_axes_than_a_dispatch_takes():
 
 
 def test_work_is_cut_to_fit_a_binding(monkeypatch):
-    monkeypatch.setattr("anygemm.planner.elementwise.binding_room", lambda caps: 600)
+    monkeypatch.setattr("anygemm.planner.cutting.binding_room", lambda caps: 600)
     body = "p = MaxPool<kernel_shape=[2, 2]>(x)  s = Softmax(p)  t = Transpose(s)  y = Neg(t)"
     agrees(model("(float[3, 5, 7, 9] x) => (float[] y)", body), {"x": normal(3, 5, 7, 9)})
 

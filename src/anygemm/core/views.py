@@ -1,6 +1,7 @@
 """Shapes, strides and offsets in elements: the host's arithmetic behind every view."""
 
 import operator
+from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -66,6 +67,11 @@ class View(NamedTuple):
             offset,
         )
 
+    def part(self, box: Sequence[range]) -> "View":
+        """Some consecutive indices of each of its first axes."""
+        moved = sum([at.start * stride for at, stride in zip(box, self.strides, strict=False)])
+        return View((*map(len, box), *self.shape[len(box) :]), self.strides, self.offset + moved)
+
     def broadcast(self, shape: tuple[int, ...]) -> "View":
         """Repeated to fill `shape`, to which it must broadcast."""
         own = zip(self.shape, self.strides, strict=True)
@@ -101,15 +107,21 @@ def shrunk(size: int, least: int, grain: int = GRAIN) -> int:
     return min(size, least + (size - least) % grain)
 
 
-def closed(view: View) -> View:
-    """Without its large gaps. The order of its axes, and what decides alignment, are kept."""
-    strides, reach = list(view.strides), 2
+def closed(view: View, shape: tuple[int, ...] | None = None) -> View:
+    """Without its large gaps, and cut down to `shape`.
+
+    The order of its axes, which of them go on where others end, and alignment are all kept.
+    """
+    shape, strides, reach = shape or view.shape, list(view.strides), 1
+    ends: dict[int, int] = {}
     for axis in sorted(range(len(strides)), key=lambda axis: abs(view.strides[axis])):
-        step = shrunk(abs(strides[axis]), reach)
-        strides[axis] = step if strides[axis] > 0 else -step
-        reach = max(reach, step * max(view.shape[axis], 2))
-    below = -View(view.shape, tuple(strides)).reach().start
-    return View(view.shape, tuple(strides), below + (view.offset - below) % GRAIN)
+        old = strides[axis]
+        strides[axis] = ends.get(old) or shrunk(abs(old), reach + 1) * (1 if old > 0 else -1)
+        if shape[axis] > 1:
+            ends[old * view.shape[axis]] = strides[axis] * shape[axis]
+        reach = max(reach, abs(strides[axis]) * max(shape[axis], 2))
+    below = -View(shape, tuple(strides)).reach().start
+    return View(shape, tuple(strides), below + (view.offset - below) % GRAIN)
 
 
 def _pick(item: Any, size: int) -> range | int:

@@ -1,12 +1,15 @@
 """Broadcasting beside a weight: batch axes fold into M, and the host loops over the rest."""
 
 from collections.abc import Iterator
-from itertools import product
+from itertools import zip_longest
 from typing import NamedTuple
+
+import numpy as np
 
 from anygemm.core.errors import ArgumentError
 from anygemm.core.ops.matmul import FloatType, Strided
 from anygemm.core.views import View
+from anygemm.planner.cutting import boxes, merged
 
 
 class Piece(NamedTuple):
@@ -35,45 +38,26 @@ def result_shape(x: tuple[int, ...], w: tuple[int, ...]) -> tuple[int, ...]:
 
 def broadcast_shape(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...] | None:
     """None if the two do not broadcast."""
-    rank = max(len(first), len(second))
-    pairs = list(zip(_padded(first, rank, 1), _padded(second, rank, 1), strict=True))
+    pairs = list(zip_longest(first[::-1], second[::-1], fillvalue=1))[::-1]
     if any(1 not in pair and pair[0] != pair[1] for pair in pairs):
         return None
     return tuple(b if a == 1 else a for a, b in pairs)
 
 
-def _padded(values: tuple[int, ...], rank: int, fill: int) -> tuple[int, ...]:
-    return (fill,) * (rank - len(values)) + values
-
-
 def pieces(
     x: View, x_dtype: FloatType, y: View, y_dtype: FloatType, stack: tuple[int, ...]
 ) -> Iterator[Piece]:
-    sizes, rank = y.shape[:-1], len(y.shape) - 1
-    own = zip(x.shape[:-1], x.strides, strict=False)
-    x_strides = _padded(tuple(0 if size == 1 else stride for size, stride in own), rank, 0)
-    stacked = _padded(stack + (1,) * (len(x.shape) > 1), rank, 1)
-
-    m, x_step, y_step, looped = 1, 0, 0, []
-    for axis in reversed(range(rank)):
-        if sizes[axis] == 1:
-            continue
-        if stacked[axis] == 1 and m == 1:
-            m, x_step, y_step = sizes[axis], x_strides[axis], y.strides[axis]
-        elif stacked[axis] == 1 and (x_strides[axis], y.strides[axis]) == (m * x_step, m * y_step):
-            m *= sizes[axis]
-        else:
-            looped.append(axis)
-
-    first_stack_axis = rank - len(stack) - (len(x.shape) > 1)
-    for index in product(*(range(sizes[axis]) for axis in looped)):
-        at = dict(zip(looped, index, strict=True))
-        matrix = tuple(at.get(first_stack_axis + i, 0) % size for i, size in enumerate(stack))
-        x_offset = x.offset + sum(i * x_strides[axis] for axis, i in at.items())
-        y_offset = y.offset + sum(i * y.strides[axis] for axis, i in at.items())
+    tokens, matrices = y.shape[:-1], list(np.ndindex(stack))
+    views = [View(it.shape[:-1], it.strides[:-1], it.offset) for it in (y, x)]
+    views.append(View.contiguous(stack + (1,) * (len(x.shape) > 1)))  # each token's matrix
+    ys, xs, ws = merged([view.broadcast(tokens) for view in views])
+    m = max((axis for axis, stride in enumerate(ws.strides) if not stride), default=None)
+    size, x_step, y_step = (1, 0, 0) if m is None else (ys.shape[m], xs.strides[m], ys.strides[m])
+    looped = tuple(1 if axis == m else count for axis, count in enumerate(ys.shape))
+    for box in boxes(looped, (1,) * len(looped)):
         yield Piece(
-            matrix,
-            m,
-            Strided(x_dtype, x_offset, x_step, x.strides[-1]),
-            Strided(y_dtype, y_offset, y_step, y.strides[-1]),
+            matrices[ws.part(box).offset],
+            size,
+            Strided(x_dtype, xs.part(box).offset, x_step, x.strides[-1]),
+            Strided(y_dtype, ys.part(box).offset, y_step, y.strides[-1]),
         )

@@ -16,8 +16,8 @@ from anygemm.ops.arrays import real_array
 from anygemm.ops.dense import DenseArguments, DenseCall
 from anygemm.ops.matmul import gemm
 from anygemm.ops.operands import FLOAT_TYPES, allocated
-from anygemm.ops.patches import Sliding, describe_convolution, merged_stride
-from anygemm.planner.cutting import binding_room
+from anygemm.ops.patches import Sliding, describe_convolution
+from anygemm.planner.cutting import binding_room, single_stride
 from anygemm.runtime.device import Device
 from anygemm.runtime.internals import engine_of, spec_of
 from anygemm.runtime.tensor import BaseTensor
@@ -88,10 +88,9 @@ def convolution_operands(
     device: Device | str | None,
     precision: str | None,
     kernel: str | None,
-    residual: BaseTensor | None = None,
 ) -> DenseArguments:
     named = [("w", _evenly_spaced(w)), ("x", x), *([] if bias is None else [("bias", bias)])]
-    return DenseArguments(named, out, device, precision, kernel, residual=residual)
+    return DenseArguments(named, out, device, precision, kernel)
 
 
 def _evenly_spaced(w: ArrayLike | BaseTensor) -> Array | BaseTensor:
@@ -107,7 +106,7 @@ def _evenly_spaced(w: ArrayLike | BaseTensor) -> Array | BaseTensor:
 
 def _is_uneven(w: Any) -> bool:
     filters = isinstance(w, BaseTensor) and w.dtype in FLOAT_TYPES and w.ndim == 4
-    return filters and 0 not in w.shape and merged_stride(spec_of(w).view, 1) is None
+    return filters and 0 not in w.shape and single_stride(spec_of(w).view, 1) is None
 
 
 def _room_for(w: BaseTensor) -> BaseTensor:

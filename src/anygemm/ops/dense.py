@@ -8,7 +8,7 @@ import numpy as np
 from anygemm.core.caps import Caps
 from anygemm.core.errors import ArgumentError
 from anygemm.core.op import Array, Precision, TensorSpec
-from anygemm.core.ops.matmul import BatchAxis, DenseMatmul
+from anygemm.core.ops.matmul import DenseMatmul
 from anygemm.core.plan import Plan
 from anygemm.core.views import View
 from anygemm.kernels import DENSE_KERNELS, KERNELS
@@ -16,7 +16,7 @@ from anygemm.kernels.matmul.parts.output import ACTIVATIONS
 from anygemm.ops.arrays import float_array, real_array
 from anygemm.ops.batching import broadcast_shape
 from anygemm.ops.compact import compacted
-from anygemm.ops.folding import Origin, fold
+from anygemm.ops.folding import fold
 from anygemm.ops.operands import (
     FLOAT_TYPES,
     allocated,
@@ -93,11 +93,10 @@ class DenseArguments:
         precision: str | None,
         kernel: str | None,
         reads_addend: bool = True,
-        residual: BaseTensor | None = None,
     ) -> None:
         if not (precision is kernel is None):
             require_names((precision, kernel))
-        everything = (*named, ("out", out), ("residual", residual))
+        everything = (*named, ("out", out))
         for what, anchor in everything:
             if isinstance(anchor, BaseTensor):
                 self._engine = require_together(anchor, what, everything, device)
@@ -132,10 +131,6 @@ class DenseArguments:
             at_risk = len(self._data) > 2 and not _same_elements(out, named[2][1])
             require_writable(out, named if at_risk else named[:2])
             self.out = described(out)
-        if residual is not None:
-            if not _same_elements(out, residual):
-                require_writable(out, [("residual", residual)])
-            self._data.append(residual)
 
     @property
     def caps(self) -> Caps:
@@ -153,8 +148,7 @@ class DenseArguments:
             memory = {"x": b, "w": a} if call.swapped else {"x": a, "w": b}
             memory["y"] = memory_of(y)
             if added:
-                names = [it for it in ("bias", "residual") if getattr(call.problems[0], it)]
-                memory.update(zip(names, added, strict=True))
+                memory["bias"] = added[0]
             for problem in call.problems:
                 engine.run(problem, memory)
         return downloaded(y, self._out) if self._to_host else y
@@ -217,22 +211,7 @@ def describe(
     """
     level = precision_for(a, b, precision)
     require_kernel(kernel, DENSE_KERNELS, KERNELS, "weights, in `anygemm.linear`")
-    target = y_axes or y.view
-    extras = addend, epilogue.residual
-    added = [extra.view.strides if extra else (0,) * len(target.shape) for extra in extras]
-    axes = map(BatchAxis, target.shape, a.view.strides, b.view.strides, target.strides, *added)
-    x, w = (Origin(FLOAT_TYPES[dtype], view.offset, view.strides[-1]) for view, dtype in (a, b))
-    swapped, problems = fold(
-        axes,
-        a.view.shape[-1],
-        x,
-        w,
-        Origin(FLOAT_TYPES[y.dtype], target.offset),
-        *(
-            Origin(FLOAT_TYPES[extra.dtype], extra.view.offset) if extra else None
-            for extra in extras
-        ),
-    )
+    swapped, problems = fold(a, b, y._replace(view=y_axes or y.view), addend, epilogue.residual)
     alpha, beta = scales[0], scales[1] if addend else 1.0
     return DenseCall(
         y,

@@ -4,28 +4,17 @@ Each axis of the result has a stride in every operand. Any along which w stands 
 serve as M, and any along which x stands still as N, whichever part it played for the caller.
 """
 
-from collections.abc import Iterable, Iterator
-from itertools import permutations, product
+from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
-from anygemm.core.ops.matmul import (
-    MOST_BATCH_AXES,
-    BatchAxis,
-    Dense,
-    DenseMatmul,
-    FloatType,
-    Strided,
-)
+from anygemm.core.op import TensorSpec
+from anygemm.core.ops.matmul import MOST_BATCH_AXES, BatchAxis, Dense, DenseMatmul, Strided
+from anygemm.core.views import View
+from anygemm.ops.operands import FLOAT_TYPES
+from anygemm.planner.cutting import merged
 
 _NARROW = 16  # a side shorter than this leaves most of any kernel's tile idle
-
-
-class Origin(NamedTuple):
-    """An operand's first element, and its stride along K if it has that axis."""
-
-    dtype: FloatType
-    offset: int
-    k_stride: int = 0
 
 
 class Folded(NamedTuple):
@@ -34,58 +23,48 @@ class Folded(NamedTuple):
 
 
 def fold(
-    axes: Iterable[BatchAxis],
-    k: int,
-    x: Origin,
-    w: Origin,
-    y: Origin,
-    bias: Origin | None,
-    residual: Origin | None = None,
+    x: TensorSpec,
+    w: TensorSpec,
+    y: TensorSpec,
+    bias: TensorSpec | None,
+    residual: TensorSpec | None,
 ) -> Folded:
-    """Problems that together write each element of the result once; none if it is empty."""
-    rest = [axis for axis in axes if axis.size != 1]
-    if any(not axis.size for axis in rest):
+    """Problems that together write each element of y once. x and w have its axes, and then K."""
+    shape, k = y.view.shape, x.view.shape[-1]
+    if 0 in shape:
         return Folded(False, [])
-    if not k:  # the strides of an empty operand may point anywhere
-        rest = [axis._replace(x=0, w=0) for axis in rest]
-        x, w = x._replace(offset=0), w._replace(offset=0)
-    if k < 2:
-        x, w = x._replace(k_stride=1), w._replace(k_stride=1)
+    still = View(shape, (0,) * len(shape))
+    # The strides of an empty operand may point anywhere.
+    factors = [View(shape, it.view.strides[:-1], it.view.offset) if k else still for it in (x, w)]
+    added = [it.view if it else still for it in (bias, residual)]
+    ys, xs, ws, *added = merged([y.view, *factors, *added], reorder=True)
+    axes = map(BatchAxis, ys.shape, *(view.strides for view in (xs, ws, ys, *added)))
+    rest = [axis for axis in axes if axis.size > 1]
 
-    rest = _merged(rest)
     n = _taken(rest, [axis for axis in rest if not axis.x])
     m = _taken(rest, [axis for axis in rest if not axis.w])
     if swapped := _better_transposed(m, n):
-        x, w = w, x
+        x, w, xs, ws = w, x, ws, xs
         n, m, *rest = (axis._replace(x=axis.w, w=axis.x) for axis in (m, n, *rest))
 
     rest.sort(key=lambda axis: axis.size, reverse=True)
     batch = tuple(sorted(rest[:MOST_BATCH_AXES], key=lambda axis: abs(axis.y), reverse=True))
+    x_step, w_step = (it.view.strides[-1] if k > 1 else 1 for it in (x, w))
+    origin = BatchAxis(1, *(view.offset for view in (xs, ws, ys, *added)))
     problems = [
         DenseMatmul(
             m.size,
-            Dense(n.size, k, Strided(w.dtype, w.offset + at.w, n.w, w.k_stride)),
-            Strided(x.dtype, x.offset + at.x, m.x, x.k_stride),
-            Strided(y.dtype, y.offset + at.y, m.y, n.y or 1),
-            Strided(bias.dtype, bias.offset + at.bias, m.bias, n.bias) if bias else None,
+            Dense(n.size, k, Strided(FLOAT_TYPES[w.dtype], at.w, n.w, w_step)),
+            Strided(FLOAT_TYPES[x.dtype], at.x, m.x, x_step),
+            Strided(FLOAT_TYPES[y.dtype], at.y, m.y, n.y or 1),
+            bias and Strided(FLOAT_TYPES[bias.dtype], at.bias, m.bias, n.bias),
             batch=batch,
-            residual=Strided(residual.dtype, residual.offset + at.residual, m.residual, n.residual)
-            if residual
-            else None,
+            residual=residual
+            and Strided(FLOAT_TYPES[residual.dtype], at.residual, m.residual, n.residual),
         )
-        for at in _places(rest[MOST_BATCH_AXES:])
+        for at in _places(origin, rest[MOST_BATCH_AXES:])
     ]
     return Folded(swapped, problems)
-
-
-def _merged(axes: list[BatchAxis]) -> list[BatchAxis]:
-    """Joins any two axes of which one goes on where the other ends, in every operand."""
-    for outer, inner in permutations(range(len(axes)), 2):
-        size, *strides = axes[inner]
-        if list(axes[outer][1:]) == [size * stride for stride in strides]:
-            others = [axis for at, axis in enumerate(axes) if at not in (outer, inner)]
-            return _merged([*others, BatchAxis(size * axes[outer].size, *strides)])
-    return axes
 
 
 def _taken(axes: list[BatchAxis], candidates: list[BatchAxis]) -> BatchAxis:
@@ -104,8 +83,8 @@ def _better_transposed(m: BatchAxis, n: BatchAxis) -> bool:
     return m.y == 1 and n.y != 1
 
 
-def _places(axes: list[BatchAxis]) -> Iterator[BatchAxis]:
+def _places(origin: BatchAxis, axes: list[BatchAxis]) -> Iterator[BatchAxis]:
     """Each operand's offset at every index of the axes that the host loops over."""
     for index in product(*(range(axis.size) for axis in axes)):
-        steps = list(zip(index, axes, strict=True))
+        steps = [(1, origin), *zip(index, axes, strict=True)]
         yield BatchAxis(1, *(sum(i * axis[field] for i, axis in steps) for field in range(1, 6)))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
@@ -19,10 +18,10 @@ from anygemm.core.ops.matmul import (
     Strided,
     Taps,
 )
-from anygemm.core.views import View
 from anygemm.kernels import CONVOLUTION_KERNELS, DENSE_KERNELS, KERNELS
 from anygemm.ops.dense import NO_EPILOGUE, DenseCall, Epilogue, describe, precision_for, result
 from anygemm.ops.operands import FLOAT_TYPES, require_kernel
+from anygemm.planner.cutting import single_stride
 
 _MOST_PLACES = 1 << 30  # kernels count pixels and padding in 32 bits
 
@@ -35,15 +34,6 @@ class Sliding(NamedTuple):
     after: tuple[int, int]
     dilation: tuple[int, int]
     groups: int
-
-
-def merged_stride(view: View, first: int) -> int | None:
-    """The one stride that steps through all axes from `first` on, if there is one."""
-    own = zip(view.shape[first:], view.strides[first:], strict=True)
-    axes = [(size, stride) for size, stride in own if size != 1]
-    if any(outer != size * inner for (_, outer), (size, inner) in pairwise(axes)):
-        return None
-    return axes[-1][1] if axes else 1
 
 
 @lru_cache(maxsize=2048)
@@ -72,12 +62,12 @@ def describe_convolution(
     if bias:
         bias = bias._replace(view=bias.view.indexed(np.s_[:, None, None]).broadcast(shape))
     written = [y.view, epilogue.residual.view] if epilogue.residual else [y.view]
-    flat = all(merged_stride(view, 2) is not None for view in written)
+    flat = all(single_stride(view, 2) is not None for view in written)
 
     pointwise = w.view.shape[2:] == (1, 1) and sliding.before == sliding.after == (0, 0)
     if pointwise and kernel in (None, *DENSE_KERNELS):
         image = x.view.indexed(np.s_[..., :: sliding.stride[0], :: sliding.stride[1]])
-        if not flat or merged_stride(image, 2) is not None:
+        if not flat or single_stride(image, 2) is not None:
             return _pointwise(
                 w, x._replace(view=image), bias, y, sliding.groups, level, kernel, epilogue
             )
@@ -174,7 +164,7 @@ def _problems(
             *(m * it[1] for it in written),
         ),
     )
-    along_k = merged_stride(w.view, 1) if channels else 1
+    along_k = single_stride(w.view, 1) if channels else 1
     assert along_k is not None
     for rows in bands:
         image = _patches(x, w.view.shape, sliding, rows, out_width)
@@ -194,7 +184,7 @@ def _problems(
 def _band(operand: TensorSpec, rows: range) -> Strided:
     """Some rows of an operand of the result's shape, as filters × pixels."""
     view = operand.view.indexed(np.s_[:, :, rows.start : rows.stop])
-    step = merged_stride(view, 2)
+    step = single_stride(view, 2)
     assert step is not None
     return Strided(FLOAT_TYPES[operand.dtype], view.offset, view.strides[1], step)
 

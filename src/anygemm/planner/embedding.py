@@ -11,7 +11,7 @@ from anygemm.kernels.matmul.parts.output import Output
 from anygemm.kernels.matmul.parts.weights import k_tile_count, slab_params
 from anygemm.kernels.rowwise.embedding import EmbeddingKernel
 from anygemm.layouts import find_packing
-from anygemm.planner.cutting import most_rows, window
+from anygemm.planner.cutting import boxes, fitting_box, window
 
 
 def plan_embedding(lookup: Embedding, caps: Caps) -> Iterator[Dispatch]:
@@ -20,12 +20,11 @@ def plan_embedding(lookup: Embedding, caps: Caps) -> Iterator[Dispatch]:
     packing = find_packing(FORMATS[w.format], w.layout)
     shader = EmbeddingKernel(packing, _output(lookup, caps), caps.f16_subnormals)
     k_tiles = k_tile_count(packing.format, w.k, shader.lanes)
-    chunk = most_rows("ids", lookup.ids, 1, caps.max_grid, caps)
-    chunk = most_rows("out", lookup.y, w.k, chunk, caps)
-    for first in range(0, lookup.m, chunk):
-        tokens = range(first, min(first + chunk, lookup.m))
-        ids = window("ids", lookup.ids, tokens, range(1), caps)
-        y = window("y", lookup.y, tokens, range(w.k), caps)
+    operands = {"ids": lookup.ids.part(range(1), range(1)), "out": lookup.outputs["y"]}
+    chunk = fitting_box((min(lookup.m, caps.max_grid),), operands, caps)
+    for (tokens,) in boxes((lookup.m,), chunk):
+        ids = window("ids", lookup.ids.part(tokens, range(1)), caps)
+        y = window("y", lookup.y.part(tokens, range(w.k)), caps)
         common = {**ids.params, **y.params, "y_split_stride": 0}
         common |= {"m": len(tokens), "k": w.k, "k_tiles": k_tiles, "table_rows": w.n}
         for slab, (rows, stop) in enumerate(zip(w.slabs, accumulate(w.slabs), strict=True)):

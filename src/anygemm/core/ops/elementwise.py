@@ -7,11 +7,13 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from anygemm.core.functions import FUNCTIONS
-from anygemm.core.op import Array, Arrays, Precision, TensorSpec
+from anygemm.core.op import I32, Array, Arrays, Precision, TensorSpec
 from anygemm.core.terms import Call, Read, Term
 from anygemm.core.views import View, closed, shrunk
 
 ELEMENT_WORK = 16  # multiply-adds that take as long as reading an element
+_FEW_WORKGROUPS = 600  # elements
+_LONG_ROW = 8193  # from here on, no row is held in registers and all share a shader
 
 RowKind = Literal["softmax", "log_softmax", "norm", "rms", "sum", "mean", "max", "min"]
 REDUCTIONS = ("sum", "mean", "max", "min")
@@ -50,18 +52,28 @@ class StridedOp:
         return f"{type(self).__name__.lower()} into {self.y.dtype} {list(self.y.view.shape)}"
 
     def example(self, rng: np.random.Generator) -> Arrays:
-        return {}
+        """Integers of both signs, and no zero to divide by."""
+        integers = {name: x.view.shape for name, x in self.inputs.items() if x.dtype == I32}
+        return {name: rng.choice([-7, -2, 1, 3, 8], shape) for name, shape in integers.items()}
 
     def tolerance(self, arrays: Arrays, precision: Precision) -> float:
         return 1e-4
 
-    def _shrunk(self, kept: int) -> Self:
-        """With all but the last `kept` axes short, and the gaps that this leaves closed."""
+    def _shrunk(self, row: int | None = None) -> Self:
+        """Over a few workgroups, with a last axis of `row` if that is given.
+
+        A shader depends on which axes merge, and on what is a multiple of four. Both are kept.
+        """
+        sizes = self.y.view.shape[: None if row is None else -1]
+        shape = [shrunk(size, 2, 4) for size in sizes]
+        if sizes:
+            longest, others = sizes.index(max(sizes)), prod(sorted(shape)[:-1]) * (row or 1)
+            shape[longest] = shrunk(sizes[longest], 2 + _FEW_WORKGROUPS // max(others, 1), 4)
+        shape += [] if row is None else [row]
 
         def small(spec: TensorSpec) -> TensorSpec:
-            view, cut = spec.view, len(spec.view.shape) - kept
-            shape = (*(shrunk(size, 2, 4) for size in view.shape[:cut]), *view.shape[cut:])
-            return spec._replace(view=closed(view._replace(shape=shape)))
+            further = (shrunk(size, 9) for size in spec.view.shape[len(shape) :])
+            return spec._replace(view=closed(spec.view, (*shape, *further)))
 
         return replace(self, y=small(self.y), xs=tuple(map(small, self.xs)))
 
@@ -82,7 +94,7 @@ class Elementwise(StridedOp):
     term: Term
 
     def miniature(self, config: Any) -> Self:
-        return self._shrunk(0)
+        return self._shrunk()
 
     def reference(self, arrays: Arrays) -> dict[str, Array]:
         return {"y": self._evaluated(self.term, arrays)}
@@ -98,7 +110,7 @@ class Rowwise(StridedOp):
     epsilon: float = 0.0
 
     def miniature(self, config: Any) -> Self:
-        return self._shrunk(1)
+        return self._shrunk(shrunk(self.y.view.shape[-1], _LONG_ROW, 4))
 
     def reference(self, arrays: Arrays) -> dict[str, Array]:
         x = self._evaluated(self.before, arrays)
@@ -118,7 +130,7 @@ class Gather(StridedOp):
     """x0 is a table with y's axes and then one of entries, from which the indices x1 pick."""
 
     def miniature(self, config: Any) -> Self:
-        return self._shrunk(0)
+        return self._shrunk()
 
     def example(self, rng: np.random.Generator) -> Arrays:
         return {"x1": rng.integers(self.xs[0].view.shape[-1], size=self.y.view.shape)}

@@ -47,6 +47,10 @@ class Strided(NamedTuple):
     row_stride: int
     column_stride: int
 
+    def part(self, rows: range, columns: range) -> TensorSpec:
+        offset = self.offset + rows.start * self.row_stride + columns.start * self.column_stride
+        return TensorSpec(View((len(rows), len(columns)), self[2:], offset), DTYPES[self.dtype])
+
 
 class Taps(NamedTuple):
     """How a filter moves over an image, which a shader holds constant. Pairs are (down, across)."""

@@ -13,7 +13,7 @@ from anygemm.graph.values import Lazy, Placed, Value
 from anygemm.onnx.graph import Node
 from anygemm.onnx.limits import MOST_POOL_TAPS
 from anygemm.onnx.operators.base import Operator, any_value, one_of
-from anygemm.ops.patches import merged_stride
+from anygemm.planner.cutting import single_stride
 
 _STILL = Slide(1, 1, 1, 0, 0)
 _MOST_REACH = 1 << 24  # keeps every place in a padded image far inside 32 bits
@@ -66,7 +66,7 @@ def _conv(g: Builder, node: Node, x: Value, w: Value, bias: Value | None = None)
         raise ValueError("the filters have another type, or the bias is not one number for each")
     shape = (x.shape[0], w.shape[0], *sizes)
     images, filters = (g.place(g.reshape(it, _as_images(it.shape)), narrow=True) for it in (x, w))
-    if w.size and merged_stride(filters.view, 1) is None:
+    if w.size and single_stride(filters.view, 1) is None:
         filters = g.copy(Lazy(filters.view.shape, w.dtype, Read(filters)), filters.storage.dtype)
     out = Placed.fresh(g.held(x.dtype, narrow=True), _as_images(shape))
     step = ConvStep(out, images, None if bias is None else g.place(bias), filters, slides, groups)

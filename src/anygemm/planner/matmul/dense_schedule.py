@@ -9,8 +9,9 @@ import numpy as np
 
 from anygemm.core.caps import Caps
 from anygemm.core.errors import SizeError
+from anygemm.core.op import TensorSpec
 from anygemm.core.ops.matmul import (
-    ITEM_BYTES,
+    DTYPES,
     MOST_BATCH_AXES,
     BatchAxis,
     DenseMatmul,
@@ -18,21 +19,32 @@ from anygemm.core.ops.matmul import (
     dense_work,
 )
 from anygemm.core.plan import Dispatch, Extent
+from anygemm.core.views import View
 from anygemm.kernels.matmul.add_splits import AddSplits
 from anygemm.kernels.matmul.base import Product
 from anygemm.kernels.matmul.dense.base import ONE_BITS, DenseKernel, DenseOperands
 from anygemm.kernels.matmul.dense.chunks import ChunkAccess, Loads
 from anygemm.kernels.matmul.dense.patches import PatchAccess
 from anygemm.kernels.matmul.parts.output import Output
-from anygemm.planner.cutting import MOST_SCRATCH_BYTES, Window, binding_room, strided_window
+from anygemm.planner.cutting import (
+    MOST_SCRATCH_BYTES,
+    Window,
+    binding_room,
+    fitting_box,
+    halved,
+    window,
+)
 from anygemm.planner.devices import submission_work
 from anygemm.planner.family import Choice
 
 _AXES = ("outer", "inner", "m", "n", "k")
-_ROLES = ("outer", "inner", "row", "column")
+_ROLES = ("outer", "inner", "row", "column", "down", "across")
 _EPILOGUE = ("bias", "residual", "y")  # the operands of the pass that writes the result
 _OWN_AXES = {"x": ("m", "k"), "w": ("n", "k"), **dict.fromkeys(_EPILOGUE, ("m", "n"))}
-_GRAIN = 8  # a piece that is a multiple of this keeps the next one's loads aligned
+_TOO_WIDE = (
+    "One filter, or the rows of one channel that it covers,",
+    "Use contiguous operands, a narrower image or a smaller dilation.",
+)
 _ONE_WORKGROUP = {"outer": 1, "inner": 1, "m": 128, "n": 128}  # cutting further saves no time
 
 Box = Mapping[str, range]
@@ -69,20 +81,25 @@ class DenseSchedule:
             zip(_AXES, (batch[0].size, batch[1].size, problem.m, problem.w.n, k), strict=True)
         )
         self._wanted_splits = min(choice.splits, caps.max_grid)
-        self._piece = {axis: max(size, 1) for axis, size in self._sizes.items()}
+        wanted = (*map(self._sizes.__getitem__, _AXES[:4]), k // self._taps)
+        specs = {name: self._on_all_axes(name, wanted) for name in self._operands}
+        *piece, channels = fitting_box(wanted, specs, caps, *_TOO_WIDE)
+        self._piece = dict(zip(_AXES, (*piece, channels * self._taps), strict=True))
         while axis := self._axis_to_cut():
-            self._halve(axis)
+            unit = self._taps if axis == "k" else 1
+            self._piece[axis] = unit * halved(self._piece[axis] // unit)
 
-    def _halve(self, axis: str) -> None:
-        unit = self._taps if axis == "k" else 1
-        if self._piece[axis] == unit:
-            raise SizeError(
-                f"One filter, or the rows of one channel that it covers, stretch over more than "
-                f"the {self._caps.max_binding_bytes:,} bytes that {self._caps.name} binds at once. "
-                "Use contiguous operands, a narrower image or a smaller dilation."
-            )
-        half = -(-self._piece[axis] // (2 * unit))
-        self._piece[axis] = unit * (-(-half // _GRAIN) * _GRAIN if half >= _GRAIN else half)
+    def _on_all_axes(self, name: str, shape: tuple[int, ...]) -> TensorSpec:
+        """K counts channels, and the axes that follow it lie within one."""
+        own = dict(zip((*_AXES[:2], *_OWN_AXES[name]), self._strides[name], strict=True))
+        strides = [own.get(axis, 0) for axis in _AXES]
+        if name == "w" and (image := self._patches):
+            shape += image.height, image.width
+            strides += image.down_stride, image.across_stride
+        elif self._patches:
+            shape += (self._taps,)
+            strides[-1:] = strides[-1] * self._taps, strides[-1]
+        return TensorSpec(View(shape, tuple(strides)), DTYPES[self._operands[name].dtype])
 
     @property
     def _split_k(self) -> int:
@@ -107,17 +124,8 @@ class DenseSchedule:
         return [range(at, min(at + step, size)) for at in range(0, max(size, axis == "k"), step)]
 
     def _axis_to_cut(self) -> str | None:
-        """The axis that most helps with the first limit that a box breaks, if it breaks any."""
+        """Once a box fits its bindings, the axis that most helps with the next limit it breaks."""
         piece, caps, kernel = self._piece, self._caps, self._kernel
-        for name, operand in self._operands.items():
-            axes = zip((*_AXES[:2], *_OWN_AXES[name]), self._strides[name], strict=True)
-            reaches = {axis: (piece[axis] - 1) * abs(stride) for axis, stride in axes}
-            plane = 0
-            if name == "w" and self._patches:
-                reaches["k"] = (piece["k"] // self._taps - 1) * abs(operand.column_stride)
-                plane = sum(at[-1] * abs(stride) for at, stride in self._plane().values())
-            if (sum(reaches.values()) + plane + 1) * ITEM_BYTES[operand.dtype] > binding_room(caps):
-                return max(reaches, key=reaches.__getitem__)
         split = self.splits > 1  # the pass that adds the splits takes a workgroup a token
         if piece["m"] > caps.max_grid * (1 if split else kernel.block_m):
             return "m"
@@ -135,32 +143,28 @@ class DenseSchedule:
 
     def _largest(self, axes: Sequence[str]) -> str:
         axis = max(axes, key=self._piece.__getitem__)
-        if self._piece[axis] == 1:
+        if self._piece[axis] == (self._taps if axis == "k" else 1):
             raise SizeError(
                 f"K is too long for the limits of {self._caps.name}. Split it and add the products."
             )
         return axis
 
     def _window(self, name: str, box: Box) -> Window:
-        ranges = [box[axis] for axis in (*_AXES[:2], *_OWN_AXES[name])]
-        axes = dict(zip(_ROLES, zip(ranges, self._strides[name], strict=True), strict=True))
-        if name != "w" or not self._patches:
-            return strided_window(name, self._operands[name], axes, self._caps)
-        image, patches = self._operands[name], self._patches
-        channels = range(box["k"].start // self._taps, box["k"].stop // self._taps)
-        axes |= {"column": (channels, image.column_stride), **self._plane()}
-        extent, params = strided_window(name, image, axes, self._caps)
-        params |= {"height": patches.height, "width": patches.width, "top": patches.top}
-        params |= {"out_width": patches.out_width, "first_pixel": box["n"].start}
-        return Window(extent, params)
-
-    def _plane(self) -> dict[str, tuple[range, int]]:
-        """The axes of one channel of the image."""
-        assert self._patches
-        return {
-            "down": (range(self._patches.height), self._patches.down_stride),
-            "across": (range(self._patches.width), self._patches.across_stride),
-        }
+        operand, image = self._operands[name], self._patches if name == "w" else None
+        ranges, strides = (
+            [box[axis] for axis in (*_AXES[:2], *_OWN_AXES[name])],
+            self._strides[name],
+        )
+        if image:
+            channels = range(box["k"].start // self._taps, box["k"].stop // self._taps)
+            ranges[-1:] = channels, range(image.height), range(image.width)
+            strides += image.down_stride, image.across_stride
+        view = View((), strides, operand.offset).part(ranges)
+        bound = window(name, TensorSpec(view, DTYPES[operand.dtype]), self._caps, _ROLES)
+        if image:
+            bound.params.update(height=image.height, width=image.width, top=image.top)
+            bound.params.update(out_width=image.out_width, first_pixel=box["n"].start)
+        return bound
 
     def _in_chunks(self, name: str, along: int, size: int) -> bool:
         """Whether chunks of `size` along an operand's rows (0) or columns (1) are aligned."""

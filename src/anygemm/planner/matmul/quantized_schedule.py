@@ -14,7 +14,7 @@ from anygemm.kernels.matmul.parts.activations import Input
 from anygemm.kernels.matmul.parts.output import Output
 from anygemm.kernels.matmul.parts.weights import k_tile_count, slab_params
 from anygemm.layouts import find_packing
-from anygemm.planner.cutting import MOST_SCRATCH_BYTES, most_rows, window
+from anygemm.planner.cutting import MOST_SCRATCH_BYTES, fitting_box, window
 from anygemm.planner.devices import submission_work
 from anygemm.planner.family import Choice
 from anygemm.planner.matmul.quantized_rules import prepare_shader
@@ -54,12 +54,6 @@ class QuantizedSchedule:
         problem, caps, block = self._problem, self._caps, self._kernel.block_m
         token_axis = self._order or self.splits > 1  # those passes take a workgroup a token
         tokens = min(max(problem.m, 1), caps.max_grid * (1 if token_axis else block))
-        tokens = most_rows("x", problem.x, problem.w.k, tokens, caps)
-        tokens = most_rows("y", problem.y, self._widest, tokens, caps)
-        if problem.residual:
-            tokens = most_rows("residual", problem.residual, self._widest, tokens, caps)
-        if problem.bias:
-            most_rows("bias", problem.bias, self._widest, 1, caps)
         room = min(caps.max_binding_bytes, MOST_SCRATCH_BYTES) - 16
         if self._order:
             tokens = min(tokens, room // self._order.nbytes(block, self._k_tiles) * block)
@@ -70,13 +64,20 @@ class QuantizedSchedule:
         )
         if not tokens:
             raise SizeError(f"its scratch memory would pass {room:,} bytes")
+        widths = {"x": problem.w.k} | dict.fromkeys(("y", "residual", "bias"), self._widest)
+        operands = {
+            name: at.part(range(tokens), range(width))
+            for name, width in widths.items()
+            if (at := getattr(problem, name))
+        }
+        (tokens,) = fitting_box((tokens,), operands, caps)
         return tokens // block * block if block < tokens < problem.m else tokens
 
     def dispatches(self) -> Iterator[Dispatch]:
         m, slabs = self._problem.m, self._problem.w.slabs
         for first in range(0, m if slabs else 0, self._chunk):
             tokens = range(first, min(first + self._chunk, m))
-            x = window("x", self._problem.x, tokens, range(self._problem.w.k), self._caps)
+            x = window("x", self._problem.x.part(tokens, range(self._problem.w.k)), self._caps)
             buffers = {"x": x.extent, "prepared": self._prepared, "partial": self._partial}
             params = {
                 **x.params,
@@ -103,17 +104,17 @@ class QuantizedSchedule:
     ) -> Iterator[Dispatch]:
         problem, caps, kernel = self._problem, self._caps, self._kernel
         m, n = len(tokens), len(rows)
-        y = window("y", problem.y, tokens, rows, caps)
+        y = window("y", problem.y.part(tokens, rows), caps)
         w = Extent(f"w{slab}", 0, self._packing.slab_bytes(n, problem.w.k))
         buffers = {**buffers, "w": w, "y": y.extent}
         params = {**params, **y.params, **slab_params(self._packing, n, problem.w.k)}
         params |= {"split_k_tiles": self._split_k_tiles, "y_split_stride": m * n}
         if problem.bias:
-            bias = window("bias", problem.bias, range(1), rows, caps)
+            bias = window("bias", problem.bias.part(range(1), rows), caps)
             buffers["bias"] = bias.extent
             params |= bias.params
         if problem.residual:
-            residual = window("residual", problem.residual, tokens, rows, caps)
+            residual = window("residual", problem.residual.part(tokens, rows), caps)
             buffers["residual"] = residual.extent
             params |= residual.params
 
