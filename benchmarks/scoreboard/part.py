@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 OURS = "anygemm"
@@ -46,16 +47,21 @@ class Reading(NamedTuple):
     version: str = ""  # the peer's
 
     @property
-    def sound(self) -> bool:
+    def right(self) -> bool:
         """False for an error of NaN too."""
-        return self.value > 0 and (self.error is None or self.error <= self.bound)
+        return self.error is None or self.error <= self.bound
+
+    @property
+    def counts(self) -> bool:
+        """A time that is a difference of two can drown in noise."""
+        return self.right and self.value > 0
 
 
 class Readings:
-    """Looks up a part's sound readings by what their cases hold."""
+    """Looks up the readings that count, by what their cases hold."""
 
     def __init__(self, readings: Iterable[Reading]) -> None:
-        self._all = [it for it in readings if it.sound]
+        self._all = [it for it in readings if it.counts]
 
     def where(self, **case: Any) -> "Readings":
         return Readings(it for it in self._all if case.items() <= it.case.items())
@@ -69,6 +75,11 @@ class Readings:
     def value(self, *sides: str) -> float | None:
         """The least of these sides'."""
         return min((it.value for it in self._all if it.side in sides), default=None)
+
+    def mean(self, side: str) -> float | None:
+        """The geometric mean over the cases, if the side ran them all."""
+        values = [self.where(**case).value(side) for case in self.cases()]
+        return geometric_mean(values) if values and all(values) else None
 
     def error(self, *sides: str) -> float | None:
         """The largest of these sides'."""

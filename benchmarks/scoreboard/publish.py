@@ -48,7 +48,7 @@ def publishable(name: str, record: board.Record) -> Readings:
     readings = board.readings(record)
     if record["kind"] in board.NO_GPU:
         raise SystemExit(f"{name} ran on {record['card']}, which is no GPU. Measure it on one.")
-    if wrong := [it for it in readings if it.side.startswith(OURS) and not it.sound]:
+    if wrong := [it for it in readings if it.side.startswith(OURS) and not it.right]:
         raise SystemExit(f"{name} holds a wrong output. Mend it and measure again: {wrong[0]}")
     return Readings(readings)
 

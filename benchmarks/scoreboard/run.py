@@ -101,10 +101,10 @@ def run(name: str, options: Options, commit: str, path: Path) -> bool:
     else:
         print("Not stored: pass --json to keep a trial, or a run without a GPU.\n")
     print(block(PARTS[name], Readings(readings), record))
-    for wrong in (it for it in readings if not it.sound):
-        print(f"WRONG, and left out: {wrong}")
+    for left in (it for it in readings if not it.counts):
+        print(f"{'Lost in noise' if left.right else 'WRONG'}, and left out: {left}")
     print(f"\n{name} took {time.perf_counter() - start:.0f} s.", flush=True)
-    return all(it.sound for it in readings)
+    return all(it.right for it in readings)
 
 
 def main() -> None:

@@ -95,7 +95,7 @@ def measure(options: Options) -> Iterator[Reading]:
     ]
     wanted = [it for it in cases if options.wants(it[0])]
     items = [wanted[first : first + 3] for first in range(0, len(wanted), 3)]  # they are small
-    return time_sides(prepare, items, [*INTERFACES, ORT], Pace(0.02, 3), options)
+    return time_sides(prepare, items, [*INTERFACES, ORT], Pace(0.02, 5), options)
 
 
 def prepare(options: Options, share: Sequence[list], stack: ExitStack) -> Iterator[Entry]:
@@ -169,9 +169,7 @@ def table(readings: Readings) -> str:
         errors = own.error(*INTERFACES), own.error(ORT)
         rows.append([dtype, *ratios, *map(tables.error, errors)])
         for name, its in [("The sweep's geometric mean", swept), *named(own)]:
-            each = ([its.where(**case).value(side) for case in its.cases()] for side in sides)
-            means = (geometric_mean(it) if it and all(it) else None for it in each)
-            times.append([name, dtype, *map(tables.time, means)])
+            times.append([name, dtype, *(tables.time(its.mean(side)) for side in sides)])
     heading = ["Type", "Vulkan's ratio", "WebGPU's", "Largest error", f"{ORT}'s"]
     below = tables.table(["µs", "Type", "Vulkan", "WebGPU", ORT], times)
     return f"{tables.table(heading, rows)}\n\n{below}"

@@ -150,9 +150,7 @@ def ratios_table(readings: Readings) -> str:
     ratios = ["Ratio", *(tables.ratio(it.ratios(OURS, LLAMA)) for it in groups)]
     rows = [ratios]
     for side in (OURS, LLAMA):
-        times = ([it.where(**case).value(side) for case in it.cases()] for it in groups)
-        means = (geometric_mean(it) if all(it) else None for it in times)
-        rows.append([f"{side}, µs", *map(tables.time, means)])
+        rows.append([f"{side}, µs", *(tables.time(it.mean(side)) for it in groups)])
     return tables.table(["", "All", *(f"M = {m}" for m in ms)], rows) + errors(readings)
 
 
