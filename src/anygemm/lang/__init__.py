@@ -24,6 +24,7 @@ from anygemm.lang.values import (
     count_ones,
     dot4,
     exp,
+    exp2,
     fma,
     inverse_sqrt,
     maximum,
@@ -40,8 +41,8 @@ from anygemm.lang.values import (
 
 __all__ = [
     "Builder", "Index", "Matrix", "MatrixType", "Memory", "Operand", "Program", "Type", "Value",
-    "Var", "barrier", "boolean", "count_ones", "dot4", "exp", "f16", "f16x2", "f32", "f32x2",
-    "f32x4", "fma", "i32", "inverse_sqrt", "loop", "maximum", "minimum", "muladd", "opaque",
-    "pack_half", "select", "subgroup_add", "subgroup_max", "subgroup_shuffle", "typed", "u32",
-    "u32x2", "u32x4", "unpack_half", "vector", "when",
+    "Var", "barrier", "boolean", "count_ones", "dot4", "exp", "exp2", "f16", "f16x2", "f32",
+    "f32x2", "f32x4", "fma", "i32", "inverse_sqrt", "loop", "maximum", "minimum", "muladd",
+    "opaque", "pack_half", "select", "subgroup_add", "subgroup_max", "subgroup_shuffle", "typed",
+    "u32", "u32x2", "u32x4", "unpack_half", "vector", "when",
 ]  # fmt: skip

@@ -16,6 +16,7 @@ Values             arguments           attribute
   count_ones       a                   the set bits of a u32
   eq ne lt le      a, b                scalars; bool. With a NaN only `ne` is true
   neg abs exp      a                   floats
+  exp2             a                   floats
   inverse_sqrt     a                   floats
   fma              a, b, c             a * b + c
   select           condition, a, b     the condition is a scalar

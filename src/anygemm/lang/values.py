@@ -19,7 +19,7 @@ _KINDS = {
     **dict.fromkeys(("add", "sub", "mul", "min", "max", "lt", "le"), _INTEGERS + _FLOATS),
     **dict.fromkeys(("eq", "ne", "subgroup_add", "subgroup_max"), _INTEGERS + _FLOATS),
     **dict.fromkeys(("and", "or", "xor"), (*_INTEGERS, "bool")),
-    **dict.fromkeys(("neg", "abs", "exp", "inverse_sqrt", "fma"), _FLOATS),
+    **dict.fromkeys(("neg", "abs", "exp", "exp2", "inverse_sqrt", "fma"), _FLOATS),
     "div": ("u32", *_FLOATS),
     "mod": ("u32",),
 }
@@ -211,6 +211,10 @@ def count_ones(word: Value) -> Value:
 
 def exp(a: Value) -> Value:
     return _apply("exp", a)
+
+
+def exp2(a: Value) -> Value:
+    return _apply("exp2", a)
 
 
 def inverse_sqrt(a: Value) -> Value:

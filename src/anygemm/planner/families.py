@@ -3,10 +3,12 @@
 from typing import Any
 
 from anygemm.core.op import Op
+from anygemm.core.ops.attention import Attention
 from anygemm.core.ops.elementwise import Elementwise, Gather, Pool, Rowwise
 from anygemm.core.ops.embedding import Embedding
 from anygemm.core.ops.matmul import Convolution, DenseMatmul, QuantizedMatmul
 from anygemm.planner import elementwise, embedding
+from anygemm.planner.attention import Attentions
 from anygemm.planner.family import Family, OneKernel
 from anygemm.planner.matmul.families import Convolutions, DenseProducts, QuantizedProducts
 
@@ -14,6 +16,7 @@ FAMILIES: dict[type[Op], Family[Any]] = {
     QuantizedMatmul: QuantizedProducts(),
     DenseMatmul: DenseProducts(),
     Convolution: Convolutions(),
+    Attention: Attentions(),
     Embedding: OneKernel("embedding", embedding.plan_embedding),
     Elementwise: OneKernel("elementwise", elementwise.plan_elementwise),
     Rowwise: OneKernel("rows", elementwise.plan_rows),

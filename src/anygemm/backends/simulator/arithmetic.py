@@ -32,6 +32,7 @@ _ELEMENTWISE: dict[str, Function] = {
     "neg": np.negative,
     "abs": np.abs,
     "exp": np.exp,
+    "exp2": np.exp2,
     "inverse_sqrt": lambda a: np.reciprocal(np.sqrt(a)),
     "fma": fma_f32,
 }

@@ -160,6 +160,12 @@ class Attention:
             raise ArgumentError("Attention norms and turns only the keys that it appends.")
         if self.rope and (self.rope.span % 2 or not 0 < self.rope.span <= q[-1]):
             raise ArgumentError(f"Rope cannot turn {self.rope.span} of a head's {q[-1]} elements.")
+        if isinstance(self.mask, MaskTensor):
+            found = self.mask.spec.view.shape
+            if found[:-1] != q[:-1] or not (paged or found[-1] == k[1]):
+                raise ArgumentError(f"A mask of shape {found} does not fit q {q} and k {k}.")
+        if self.depth < 1 or (isinstance(self.kv, Contiguous) and self.kv.start < 0):
+            raise ArgumentError("A window needs a positive size, and no position is negative.")
 
     @property
     def inputs(self) -> dict[str, TensorSpec]:

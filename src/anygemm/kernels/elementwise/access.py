@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from anygemm.lang import Builder, Value, f16, f16x2, f32, i32, u32, u32x2, u32x4, vector
+from anygemm.lang import Builder, Memory, Value, f16, f16x2, f32, i32, u32, u32x2, u32x4, vector
 from anygemm.lang.halves import narrow, narrow_pair, widen
 
 ElementType = Literal["f32", "f16", "i32", "bool"]
@@ -45,13 +45,19 @@ def unravel(b: Builder, number: Value, axes: int) -> list[Value]:
 
 
 class Port:
-    """One buffer of a program."""
+    """One operand of a program, in a buffer of its own unless `words` are given."""
 
     def __init__(
-        self, b: Builder, name: str, access: Access, halves: Halves, writable: bool = False
+        self,
+        b: Builder,
+        name: str,
+        access: Access,
+        halves: Halves,
+        writable: bool = False,
+        words: Memory | None = None,
     ) -> None:
         self._b, self._name, self._access, self._halves = b, name, access, halves
-        self._words = b.buffer(name, u32, writable=writable)
+        self._words = words or b.buffer(name, u32, writable=writable)
         self._type = f32 if access.dtype in ("f32", "f16") else i32
 
     def row(self, indices: Sequence[Value]) -> Value:

@@ -146,7 +146,7 @@ def _power(x: Value, y: Value) -> Value:
     return select(count.to(f32).eq(abs(y)) | x.eq(1.0), whole, result)
 
 
-def _tanh(x: Value) -> Value:
+def tanh(x: Value) -> Value:
     decay = exp(abs(x) * -2.0)
     far = (1.0 - decay) / (decay + 1.0)
     near = x * _polynomial(x * x, (1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835))  # `far` cancels
@@ -181,7 +181,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "sqrt": _sqrt,
     "exp": exp,
     "log": _log,
-    "tanh": _tanh,
+    "tanh": tanh,
     "erf": _erf,
     "equal": lambda a, b: _truth(a.eq(b)),
     "less": lambda a, b: _truth(a < b),

@@ -58,6 +58,7 @@ _PLAIN: dict[str, Instruction] = {
     "neg": Code.FNegate,
     "abs": Glsl.FAbs,
     "exp": Glsl.Exp,
+    "exp2": Glsl.Exp2,
     "inverse_sqrt": Glsl.InverseSqrt,
     "fma": Glsl.Fma,
     "select": Code.Select,

@@ -103,6 +103,7 @@ class Glsl(IntEnum):
 
     FAbs = 4
     Exp = 27
+    Exp2 = 29
     InverseSqrt = 32
     FMin = 37
     UMin = 38

@@ -32,6 +32,7 @@ _EXPRESSIONS = {
     "neg": "-{0}",
     "abs": "abs({0})",
     "exp": "exp({0})",
+    "exp2": "exp2({0})",
     "inverse_sqrt": "inverseSqrt({0})",
     "fma": "fma({0}, {1}, {2})",
     "select": "select({2}, {1}, {0})",

@@ -1,0 +1,304 @@
+"""Choosing attention's kernel, and cutting its work to a device's limits."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from anygemm.core.caps import Caps
+from anygemm.core.errors import SizeError
+from anygemm.core.op import BOOL, F16, F32, I32, DType, TensorSpec
+from anygemm.core.ops.attention import PAGE, Attention, Contiguous, Paged, Window
+from anygemm.core.ops.elementwise import Elementwise
+from anygemm.core.plan import Dispatch, Extent
+from anygemm.core.terms import Read
+from anygemm.core.views import View
+from anygemm.kernels.attention.operands import GATHERED, Form, Tokens
+from anygemm.kernels.attention.plain import TURN, Attend, AttendKernel
+from anygemm.kernels.attention.prologue import Append
+from anygemm.kernels.attention.prompt import AttendPrompt, PromptKernel
+from anygemm.kernels.attention.softmax import Join, part_length
+from anygemm.kernels.attention.step import AttendStep, StepKernel
+from anygemm.kernels.elementwise.access import Access, ElementType, Halves
+from anygemm.planner.cutting import MOST_SCRATCH_BYTES, binding_room
+from anygemm.planner.devices import builds_fragments, processors, submission_work
+from anygemm.planner.elementwise import plan_elementwise
+from anygemm.planner.family import Bucket, Choice, Family, Listed
+
+Kernel = Append | AttendKernel | StepKernel | PromptKernel | Join
+
+_MOST_SPLITS = 32
+_MOST_PROMPT_SIZE = 256  # of a head; a larger one's sums pass any device's registers
+_TYPES: dict[DType, ElementType] = {F32: "f32", F16: "f16", I32: "i32", BOOL: "bool"}
+_KERNELS: dict[str, Any] = {it.name: it for it in (AttendKernel, StepKernel, PromptKernel)}
+_USUALLY_SMALLEST = ("sinks", "q_norm", "k_norm", "page_table", "q", "v", "k", "mask", "rope")
+_USES = {
+    AttendStep.name: "does all of a decoding step in one dispatch",
+    AttendPrompt.name: "takes runs of many tokens on the matrix cores",
+    Attend.name: "takes one token at a time, and needs nothing optional",
+}
+
+
+class Attentions(Family[Attention]):
+    def __init__(self) -> None:
+        self.kernels = {it.name: it for it in (AttendStep, AttendPrompt, Attend)}
+
+    def ranking(self, op: Attention, caps: Caps) -> dict[str, str]:
+        on_cores = builds_fragments(caps) and _chunk_tokens(op) >= 16
+        return (
+            _USES if on_cores else {it: _USES[it] for it in (AttendStep.name, Attend.name, *_USES)}
+        )
+
+    def kernel_refusal(self, name: str, op: Attention, caps: Caps) -> str | None:
+        if name == AttendStep.name:
+            if not isinstance(op.kv, Paged) or op.kv.shape.chunks:
+                return "it takes one token of each sequence, and a paged cache"
+            if caps.subgroup_size not in caps.pinnable_sizes:
+                return "the device cannot promise a size of subgroup"
+        if name == AttendPrompt.name:
+            if not caps.tiles:
+                return "the device has no cooperative matrices"
+            if not _chunk_tokens(op):
+                return "every token is of its own sequence"
+            if not (isinstance(op.kv, Paged) or (_is_packed(op) and op.q.dtype == F16)):
+                return "it takes a paged cache, or f16 operands whose heads are aligned"
+            if op.size != op.value_size or op.size > _MOST_PROMPT_SIZE:
+                return f"it takes keys and values of one size, up to {_MOST_PROMPT_SIZE}"
+        return None
+
+    def config_refusal(self, config: Any, op: Attention, caps: Caps) -> str | None:
+        if why := super().config_refusal(config, op, caps):
+            return why
+        if isinstance(config, AttendPrompt) and op.size % config.tile.k:
+            return "tiles do not fill a head"
+        needed = _KERNELS[config.name](_form(op, caps), config).shared_bytes
+        return (
+            f"it needs {needed:,} bytes of shared memory"
+            if needed > caps.max_shared_bytes
+            else None
+        )
+
+    def candidates(self, name: str, op: Attention, caps: Caps) -> Iterable[Choice]:
+        if name == Attend.name:
+            return [_plain_choice(op, op.batch * op.tokens, caps)]
+        return (_step_choices if name == AttendStep.name else _prompt_choices)(op, caps)
+
+    def schedule(self, op: Attention, caps: Caps, choice: Choice) -> Listed:
+        config, form, work = choice.kernel, _form(op, caps), _Schedule(op, caps)
+        if form.paged and not isinstance(config, AttendStep):
+            work.add(Append(form), op.tokens)
+        work.attend(form, choice, op.tokens)
+        if isinstance(config, AttendPrompt) and (singles := op.tokens - _chunk_tokens(op)):
+            work.attend(replace(form, tokens="singles"), _plain_choice(op, singles, caps), singles)
+        return Listed(tuple(work.dispatches), choice.splits, work.scratch_bytes)
+
+    def bucket(self, op: Attention) -> Bucket:
+        """`m` counts the tokens in chunks, `n` the single ones, and `k` the positions."""
+        kv = "paged" if isinstance(op.kv, Paged) else _TYPES[op.k.dtype]
+        counts = op.batch, _chunk_tokens(op), op.tokens - _chunk_tokens(op), op.depth
+        return Bucket(
+            "attention",
+            f"{op.heads} heads on {op.kv_heads} of {op.size}, {kv}",
+            "f16" if _is_packed(op) else "f32",
+            f"{_TYPES[op.q.dtype]}, {type(op.mask).__name__ if op.mask else 'no mask'}",
+            _TYPES[op.y.dtype],
+            *(count and _power_above(count) for count in counts),
+        )
+
+
+def _power_above(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def _splits(most: int) -> int:
+    return 1 << max(1, min(most, _MOST_SPLITS)).bit_length() - 1
+
+
+def _chunk_tokens(op: Attention) -> int:
+    return op.tokens - (op.kv.shape.singles if isinstance(op.kv, Paged) else 0)
+
+
+def _block(op: Attention, rows: int, caps: Caps) -> int:
+    """Heads that share a workgroup share their loads, which pays once there are enough of those."""
+    block = min(op.heads // op.kv_heads, 4, 512 // max(op.size, op.value_size))
+    while block > 1 and rows * op.heads // block < processors(caps):
+        block //= 2
+    return block
+
+
+def _plain_choice(op: Attention, tokens: int, caps: Caps) -> Choice:
+    turns = -(-op.depth // TURN)
+    splits = _splits(min(2 * turns - 1, 4 * processors(caps) // (tokens * op.kv_heads)))
+    return Choice(Attend(_block(op, tokens * splits, caps)), splits)
+
+
+def _step_choices(op: Attention, caps: Caps) -> Iterator[Choice]:
+    assert caps.subgroup_size
+    lanes, octets = caps.subgroup_size, op.size // 8
+    team = min(_power_above(octets), lanes)
+    splits = _splits(min(op.depth // 256, 4 * processors(caps) // (op.tokens * op.kv_heads)))
+    splits = splits if op.depth > 512 else 1
+    own = -(-octets // team)
+    block = min(_block(op, op.tokens * splits, caps), max(4 // own, 1))
+    unroll = max(min((8 if block == 1 else 4) // _power_above(own), PAGE * team // lanes), 1)
+    for subgroups in (8, 4, 2, 1):
+        yield Choice(AttendStep(lanes, subgroups, block, team, unroll), splits)
+
+
+def _prompt_choices(op: Attention, caps: Caps) -> Iterator[Choice]:
+    assert caps.subgroup_size
+    for tile in sorted(caps.tiles, key=lambda it: it.m == it.n == it.k, reverse=True):
+        for subgroups, turn in ((8, 64), (4, 32), (2, 16)):
+            config = AttendPrompt(tile, caps.subgroup_size, subgroups, 1, turn, turn)
+            workgroups = -(-_chunk_tokens(op) * op.heads * op.batch // (tile.m * subgroups))
+            yield Choice(config, _splits(min(op.depth // 512, processors(caps) // workgroups)))
+
+
+def _is_aligned(spec: TensorSpec, count: int) -> bool:
+    view = spec.view
+    numbers = view.shape[-1], view.offset, *view.strides[:-1]
+    return view.strides[-1] == 1 and not any(number % count for number in numbers)
+
+
+def _is_packed(op: Attention) -> bool:
+    halves = (spec.dtype == F16 and _is_aligned(spec, 8) for spec in (op.k, op.v))
+    return isinstance(op.kv, Paged) or all(halves)
+
+
+def _form(op: Attention, caps: Caps) -> Form:
+    def access(name: str, spec: TensorSpec) -> Access:
+        wide = name not in ("mask", "page_table") and _is_aligned(spec, 4)
+        return Access(_TYPES[spec.dtype], "wide" if wide else "strided")
+
+    vectors = (name for name in ("sinks", "q_norm", "k_norm") if name in op.inputs)
+    tokens: Tokens = "batched"
+    if isinstance(op.kv, Paged):
+        tokens = "looked up" if op.kv.shape.chunks else "own"
+    return Form(
+        op.heads,
+        op.kv_heads,
+        op.size,
+        op.value_size,
+        tuple((name, access(name, spec)) for name, spec in (op.inputs | op.outputs).items()),
+        tokens,
+        _is_packed(op),
+        op.band is not None,
+        op.band.size if isinstance(op.band, Window) else None,
+        op.factor,
+        op.softcap,
+        op.norm.epsilon if op.norm else None,
+        op.rope.span if op.rope else 0,
+        bool(op.rope and op.rope.adjacent),
+        Halves(caps.f16, caps.f16_subnormals),
+        tuple((f"{name}_step", op.inputs[name].view.strides[0]) for name in vectors),
+    )
+
+
+class _Schedule:
+    """Scratch holds the parts of a split softmax, and then the operands that were gathered."""
+
+    def __init__(self, op: Attention, caps: Caps) -> None:
+        self.dispatches: list[Dispatch] = []
+        self.scratch_bytes = self._parts_bytes = 0
+        self._op, self._caps, self._specs = op, caps, op.inputs | op.outputs
+        self._alignment, self._params = max(caps.binding_alignment, 16), {"tokens": op.tokens}
+        if isinstance(op.kv, Contiguous):
+            self._params |= {"start": op.kv.start, "length": op.k.view.shape[1]}
+        else:
+            shape = op.kv.shape
+            self._params |= {"chunks": shape.chunks, "row_length": shape.row_length}
+            self._params["rows_end"] = shape.rows_end
+
+    def attend(self, form: Form, choice: Choice, tokens: int) -> None:
+        op, caps, (config, splits) = self._op, self._caps, choice
+        if splits > 1:
+            self._parts_bytes = 4 * op.batch * tokens * op.heads * splits * part_length(form)
+            if self._parts_bytes > min(binding_room(caps), MOST_SCRATCH_BYTES):
+                raise SizeError(f"Attention in {splits} splits takes too much memory.")
+            self.scratch_bytes = max(self.scratch_bytes, self._parts_bytes)
+        self.add(_KERNELS[config.name](replace(form, split=splits > 1), config), tokens, splits)
+        if splits > 1:
+            wide = op.batch * tokens * op.heads > 8 * processors(caps) and op.value_size % 4 == 0
+            self.add(Join(form, splits, 4 if wide else 1), tokens)
+
+    def add(self, kernel: Kernel, tokens: int, splits: int = 1) -> None:
+        op, names, runs, rows = self._op, kernel.operands, self._op.batch, tokens
+        excess = len(names) - self._caps.max_bindings
+        if excess > 0:
+            gathered = tuple(name for name in _USUALLY_SMALLEST if name in names)[: excess + 1]
+            kernel = replace(kernel, form=replace(kernel.form, gathered=gathered))
+        if isinstance(kernel, PromptKernel):
+            runs = op.kv.shape.chunks if isinstance(op.kv, Paged) else runs
+            rows = kernel.workgroups(tokens)
+        for own_runs, own_rows, windows in self._pieces(kernel, range(runs), range(rows)):
+            params = {**self._params, "splits": splits, "first_run": own_runs.start}
+            params |= {"first_token": own_rows.start, "last_workgroup": own_rows[-1]}
+            grid = kernel.width * splits, len(own_rows), len(own_runs)
+            buffers = self._bound(kernel.form.gathered, windows, params)
+            self.dispatches.append(Dispatch(kernel, buffers, params, grid))
+
+    def _pieces(
+        self, kernel: Kernel, runs: range, rows: range
+    ) -> Iterator[tuple[range, range, dict[str, Extent]]]:
+        """Parts of the grid that keep within the limits, and what they bind of each operand."""
+        op, caps, tokens = self._op, self._caps, rows
+        if isinstance(kernel, PromptKernel):
+            items, group = kernel.config.subgroups, kernel.form.group
+            first, stop = rows.start * items // group, -(-rows.stop * items // group)
+            tokens = range(first * kernel.height, min(stop * kernel.height, op.tokens))
+        names = [name for name in kernel.operands if name != "parts"]
+        windows = {name: self._window(name, runs, tokens) for name in names}
+        gathered = sum(windows[name].size for name in kernel.form.gathered)
+        widest = max(gathered, *(window.size for window in windows.values()))
+        share = min(len(runs) * len(tokens) * op.work // (op.batch * op.tokens), op.work)
+        is_long = share > submission_work(caps) and not isinstance(kernel, Append | Join)
+        is_wide, is_last = widest > caps.max_binding_bytes, len(runs) == len(rows) == 1
+        if is_wide and (is_last or kernel.form.paged):
+            raise SizeError(
+                f"Attention must bind {widest:,} bytes at once, and {caps.name} binds at most "
+                f"{caps.max_binding_bytes:,}. Use a shorter sequence, or another device."
+            )
+        if is_last or not (is_wide or is_long or max(len(runs), len(rows)) > caps.max_grid):
+            yield runs, rows, windows
+        elif len(runs) > 1:
+            for half in (runs[: len(runs) // 2], runs[len(runs) // 2 :]):
+                yield from self._pieces(kernel, half, rows)
+        else:
+            for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
+                yield from self._pieces(kernel, runs, half)
+
+    def _window(self, name: str, batch: range, tokens: range) -> Extent:
+        """Only the page table knows which tokens a run has, so a paged op binds all of them."""
+        view, dtype = self._specs[name]
+        if isinstance(self._op.kv, Contiguous) and name != "sinks":
+            own = slice(None) if name in ("k", "v") else slice(tokens.start, tokens.stop)
+            view = view.indexed((slice(batch.start, batch.stop), own))
+        reach = view.reach()
+        start = reach.start * dtype.itemsize // self._alignment * self._alignment
+        return Extent(name, start, -(-reach.stop * dtype.itemsize // 16) * 16 - start)
+
+    def _bound(
+        self, gathered: Sequence[str], windows: Mapping[str, Extent], params: dict[str, int]
+    ) -> dict[str, Extent]:
+        """Adds each operand's parameters. An offset may be negative, since indices wrap."""
+        start = end = -(-self._parts_bytes // self._alignment) * self._alignment
+        for name, window in windows.items():
+            (view, dtype), origin = self._specs[name], window.offset
+            if name in gathered:
+                self._copy(window, end)
+                origin, end = origin - (end - start), end + window.size
+                self.scratch_bytes = max(self.scratch_bytes, end)
+            params |= {f"{name}_stride{axis}": it for axis, it in enumerate(view.strides[:-1])}
+            params[f"{name}_step"] = view.strides[-1]
+            params[f"{name}_offset"] = view.offset - origin // dtype.itemsize
+        parts = Extent("scratch", 0, self._parts_bytes)
+        return {**windows, "parts": parts, GATHERED: Extent("scratch", start, end - start)}
+
+    def _copy(self, source: Extent, into_scratch: int) -> None:
+        y, x = (
+            TensorSpec(View((source.size // 4,), (1,), at // 4), I32)
+            for at in (into_scratch, source.offset)
+        )
+        operands = {"y": "scratch", "x0": source.operand}
+        for it in plan_elementwise(Elementwise(y, (x,), Read(0)), self._caps):
+            buffers = {name: at._replace(operand=operands[name]) for name, at in it.buffers.items()}
+            self.dispatches.append(replace(it, buffers=buffers))

@@ -1,0 +1,162 @@
+"""Every attention kernel against float64, on every kind of device."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import anygemm as ag
+from anygemm.core.errors import ArgumentError
+from anygemm.kernels.attention.plain import Attend
+from anygemm.kernels.attention.prompt import AttendPrompt, PromptKernel
+from anygemm.kernels.attention.step import AttendStep
+from anygemm.planner import attention
+from anygemm.planner.choose import plan, plan_choice
+from anygemm.planner.family import Choice
+from anygemm.planner.table import Table
+from anygemm.runtime import verification
+from anygemm.runtime.internals import engine_of
+from tests.attention_oracle import Case, Sequences, random_case
+from tests.oracle import simulated
+
+pytestmark = pytest.mark.filterwarnings("error")  # a kernel that is set aside warns
+DEVICES = ["sim:minimal", "sim:nvidia", "sim:rdna3", "sim:apple", "sim:arc", "vulkan", "webgpu"]
+
+
+def engine(name):
+    return engine_of(ag.device(name))
+
+
+def converse(case, on):
+    """Prompts, a chunk beside single tokens, a step, and a step after going back."""
+    sequences, some = Sequences(case, on), slice(None, None, -5)
+    sequences.attend([(3, 0, 131), (0, 0, 2), (1, 0, 63)], padding=3, checked=some)
+    sequences.attend([(0, 2, 1), (3, 131, 19), (1, 63, 1), (5, 0, 1)], checked=some)
+    sequences.attend([(1, 64, 1), (3, 150, 1), (7, 0, 1)], padding=1)
+    sequences.attend([(3, 127, 1), (1, 65, 1), (7, 1, 1), (0, 3, 1)])
+    return [it.kernel for it in case.plans]
+
+
+@pytest.mark.parametrize("seed", range(len(DEVICES)))
+def test_random_passes_over_a_cache(seed):
+    converse(random_case(seed, (8, 24, 32, 48)), engine(DEVICES[seed % len(DEVICES)]))
+
+
+@pytest.mark.parametrize("seed", range(2 * len(DEVICES)))
+def test_random_contiguous_operands(seed):
+    case = random_case(seed, (1, 10, 16, 32, 76), paged=False)
+    shape = [(2, 19, 150, 131), (1, 5, 3, 0), (3, 1, 300, 299)][seed % 3]
+    case.check_contiguous(engine(DEVICES[seed % len(DEVICES)]), *shape, [None, 7][seed % 4 == 3])
+
+
+@pytest.mark.parametrize("name", ["sim:minimal", "sim:nvidia"])
+def test_every_option_at_once_on_unaligned_operands(name):
+    options = {"window": 70, "mask": "f4", "softcap": 3.0, "sinks": True, "odd": True}
+    converse(Case(2, 1, 16, norm=True, span=12, **options), engine(name))
+    Case(2, 1, 16, **options).check_contiguous(engine(name), 2, 3, 90, 80)
+
+
+@pytest.mark.parametrize("name", ["sim:minimal", "sim:nvidia"])
+@pytest.mark.parametrize("size", [136, 256, 512])
+def test_large_heads(name, size):
+    sequences = Sequences(Case(2, 1, size, norm=True, span=64), engine(name))
+    sequences.attend([(0, 0, 17)])
+    sequences.attend([(0, 17, 1)])
+
+
+def test_a_step_is_one_dispatch_and_a_prompt_two():
+    case = Case(8, 2, 128, norm=True, span=128)
+    assert converse(case, engine("sim:nvidia")) == ["attend_prompt"] * 2 + ["attend_step"] * 2
+    assert [len(case.plans[i].dispatches) for i in (0, 2, 3)] == [2, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "step", "splits"),
+    [
+        ((4, 2, 32, 16, 2, 1), (4, 4, 2, 2), 2),
+        ((2, 1, 128, 64, 1, 0), (1, 2, 8, 1), 1),
+        ((8, 1, 16, 16, 2, 1), (16, 1, 1, 2), 4),
+    ],
+)
+def test_other_configs(prompt, step, splits):
+    on = engine("sim:nvidia")
+    configs = AttendStep(32, *step), AttendPrompt(on.caps.tiles[0], 32, *prompt)
+    case = Case(6, 2, 32, window=100, sinks=True, scale=1.0, norm=True, span=32)
+    case.vectors["q_norm"] /= 6
+    case.choose = lambda op: Choice(configs[op.kv.shape.chunks > 0], splits)
+    converse(case, on)
+    halves = Case(dtype="f2", mask="?", choose=lambda _: Choice(configs[1], splits))
+    halves.check_contiguous(on, 2, 35, 140, 100)
+
+
+@pytest.mark.parametrize("name", ["sim:minimal", "sim:nvidia", "vulkan", "webgpu"])
+@pytest.mark.parametrize("count", [1, 16])
+def test_what_f16_cannot_hold_gives_nan(name, count):
+    for operand in "qkv":
+
+        def spoil(arrays, operand=operand):
+            arrays["q"][..., 0] = arrays["k"][..., 0] = 1
+            arrays[operand][-1, :, 0] = -7e4  # an infinite score would have no weight
+
+        sequences = Sequences(Case(2, 1, 16), engine(name))
+        assert np.isnan(sequences.attend([(0, 0, count)], spoil=spoil)[-1, :, 0]).all()
+
+
+@pytest.mark.parametrize("name", ["minimal", "nvidia"])
+def test_work_is_cut_to_the_watchdog_the_grid_and_the_bindings(name, monkeypatch):
+    monkeypatch.setattr(attention, "submission_work", lambda _: 1 << 21)
+    case = Case(8, 2, 32)
+    converse(case, engine_of(simulated(name)))
+    main = [it for it in case.plans[0].dispatches if it.shader.name == case.plans[0].kernel]
+    assert len(main) >= case.plans[0].problem.work >> 21 > 1
+    small = engine_of(simulated(name, max_binding_bytes=25 << 10, max_grid=40))
+    case = Case(2, 1, 16, mask="f4", dtype="f2")
+    case.check_contiguous(small, 3, 70, 90, 20)
+
+
+def test_a_miniature_has_the_same_shader_and_its_check_can_fail(monkeypatch):
+    on, case = engine("sim:nvidia"), Case(norm=True, span=16, sinks=True, mask="?", window=90)
+    converse(case, on)
+    halves = Case(dtype="f2", softcap=5.0)
+    halves.check_contiguous(on, 1, 16, 16)
+    for big in (case.plans[1], case.plans[2], halves.plans[0]):
+        small = big.problem.miniature(big.chosen)
+        twin = plan_choice(small, on.caps, Choice(big.chosen, big.splits), "", {})
+        assert (
+            len(
+                {
+                    it.shader
+                    for it in big.dispatches + twin.dispatches
+                    if it.shader.name == big.kernel
+                }
+            )
+            == 1
+        )
+        assert verification.fault(on, big) is None
+    program = PromptKernel.program
+    monkeypatch.setattr(
+        PromptKernel,
+        "program",
+        lambda it: program(replace(it, form=replace(it.form, causal=False))),
+    )
+    assert "wrong" in verification.fault(engine_of(simulated("nvidia")), halves.plans[0])
+
+
+def test_a_table_or_a_verdict_changes_the_plan():
+    on, case = engine("sim:nvidia"), Case()
+    Sequences(case, on).attend([(0, 0, 16)])
+    op = case.plans[0].problem
+    tuned = plan(op, on.caps, Table.of([(op, Choice(Attend(2), 2))]))
+    assert (tuned.kernel, tuned.config, tuned.splits) == ("attend", {"block": 2}, 2)
+    aside = plan(op, replace(on.caps, set_aside=(("attend_prompt", "it crashed"),)))
+    assert aside.kernel == "attend"
+    assert "it crashed" in str(aside)
+
+
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [(Case(3, 2), "cannot take"), (Case(size=520), "up to 512"), (Case(norm=True), "appends")],
+)
+def test_what_it_cannot_take_is_refused(case, words):
+    with pytest.raises(ArgumentError, match=words):
+        case.check_contiguous(engine("sim:minimal"), 1, 1, 1)
