@@ -30,12 +30,8 @@ def tokens(*shape):
 
 
 def shaders_of(network):
-    return [
-        it.shader
-        for run in network._recordings.values()
-        for task in run.tasks
-        for it in task.dispatches
-    ]
+    ops = [op for it in network._executables.values() for op in it.ops]
+    return [it.shader for op in ops for it in network._engine.plan(op).dispatches]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -78,7 +74,6 @@ def test_sequences_of_their_own_lengths(load, device):
     network, reference = load(device, "qwen3", layers=1, context=267)
     ids, lengths = tokens(3, 267), [265, 1, 127]
     want = reference.logits(ids)
-    network.reserve(3)
     for slot, length in enumerate(lengths):
         first = length // 3
         if first:
@@ -88,7 +83,6 @@ def test_sequences_of_their_own_lengths(load, device):
     for more, slots in enumerate(([2, 0, 1], [0, 2])):
         at = [lengths[slot] + more for slot in slots]
         assert worst_error(network.step(ids[slots, at], slots, at), want[slots, at]) < BOUND
-    assert "join_attention" in {shader.name for shader in shaders_of(network)}
 
 
 def test_norms_and_gates_are_pre_passes_on_the_matrix_cores(load):
@@ -97,11 +91,27 @@ def test_norms_and_gates_are_pre_passes_on_the_matrix_cores(load):
     network, reference = load(device, "qwen3", "Q4_K", {"ffn_down": "Q6_K"}, **sizes)
     assert worst_error(network.logits(tokens(64)), reference.logits(tokens(64))) < BOUND
     shaders = shaders_of(network)
-    assert {"attend_prompt", "add_norm"} <= {it.name for it in shaders}
-    assert all(it.order for it in shaders if it.name == "add_norm")
-    assert [it.gated for it in shaders if it.name == "prepare"] == [False, True]
+    names = {it.name for it in shaders}
+    assert {"attend_prompt", "prepare"} <= names and not names & {"rows", "elementwise"}
     for shader in set(shaders):
         validate(shader.program())
+
+
+def test_a_decode_layer_is_five_dispatches(load):
+    network, _ = load("sim:nvidia", "qwen3", "Q4_K", width=256, hidden=512, heads=4, head=64)
+    network.step([1], [0], [0])
+    assert len(shaders_of(network)) == 1 + 2 * 5 + 1
+
+
+def test_the_cache_grows_as_it_fills_and_keeps_what_it_holds(load):
+    network, reference = load("sim:minimal", layers=1, context=500)
+    cache, ids = network._loaded.cache, tokens(6)
+    network.prompt(ids[:5])
+    before = cache.nbytes
+    for slot in range(1, 18):
+        network.step([slot], [slot], [0])
+    assert before < cache.nbytes < 18 * 500 * 2 * 2 * 16 * 2 / 2
+    assert worst_error(network.step(ids[5:], [0], [5]), reference.logits(ids)[5:]) < BOUND
 
 
 @pytest.mark.parametrize("device", ["sim:nvidia", "sim:minimal", "vulkan"])
@@ -125,23 +135,14 @@ def test_a_key_beyond_f16_is_an_error_even_where_it_scores_minus_infinity(load, 
 def test_a_cache_may_fill_a_binding_exactly(load):
     network, reference = load(simulated("minimal", max_binding_bytes=128 << 10), layers=1)
     network.reserve(2)
-    assert network._caches[0].nbytes == 128 << 10
+    assert network._loaded.cache.nbytes == 128 << 10
     assert worst_error(network.prompt([5, 6], 1), reference.logits([5, 6])[1]) < BOUND
-
-
-def test_deep_prompts_go_in_smaller_chunks(load, monkeypatch):
-    network, reference = load("sim:minimal", layers=1)
-    budget = network.model.heads.work(16, 40)
-    monkeypatch.setattr("anygemm.llm.memory.submission_work", lambda _: budget)
-    assert worst_error(network.prompt(tokens(40)), reference.logits(tokens(40))[-1]) < BOUND
-    assert max(key[0] for key in network._recordings if isinstance(key, tuple)) == 16
 
 
 def test_closing_in_the_middle_of_a_pass(load):
     network, _ = load(simulated("minimal"), layers=1)
     network.prompt([1])
-    backend, replays = network._engine.backend, []
-    backend.replay = lambda it: replays.append(it) or (len(replays) == 2 and network.close())
+    network._engine.backend.replay = lambda _: network.close()
     with pytest.raises(ag.Error, match="closed"):
         network.prompt([1])
 
@@ -150,7 +151,7 @@ def test_a_step_is_recorded_once(load):
     network, _ = load("sim:minimal", layers=1)
     for position in range(5):
         network.step([position], [0], [position])
-    assert len(network._recordings) == 2  # the layers, and the logits
+    assert len(network._executables) == 1
 
 
 def test_a_tied_table_is_uploaded_once_and_close_frees_everything(load):
@@ -161,7 +162,9 @@ def test_a_tied_table_is_uploaded_once_and_close_frees_everything(load):
     backend.free = lambda buffer: live.discard(buffer) or free(buffer)
     network, _ = load(device, tied=True)
     network.prompt([1, 2, 3])
-    assert network._weights.output == [network._weights.embedding] and len(live) > 10
+    tables = [step.weight for step in network.last_pass().steps if getattr(step, "weight", None)]
+    assert tables[0] is tables[-1] and len(live) > 10
+    del tables
     network.close()
     assert len(live) <= 1
     with pytest.raises(ag.Error, match="closed"):

@@ -2,14 +2,11 @@
 
 import re
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from anygemm.backends.base import Launch
 from anygemm.bench.suite import Progress
 from anygemm.core.errors import ArgumentError
 from anygemm.gguf_file.file import GgufFile
@@ -77,7 +74,6 @@ def time_model(
 def tokens_per_second(network: Network, test: Test) -> float:
     """By the wall clock, on random tokens, with every step's logits brought to the host."""
     slots, stop = range(test.sequences), test.depth + test.tokens
-    network.reserve(test.sequences)
     ids = np.random.default_rng(0).integers(network.vocabulary, size=(stop, test.sequences))
     for slot in slots if test.depth else ():
         network.prompt(ids[: test.depth, slot], slot)
@@ -97,16 +93,7 @@ def tokens_per_second(network: Network, test: Test) -> float:
 
 def _profile(network: Network, test: Test) -> Iterator[Share]:
     """Of the test's last pass, slowest first. Run apart, its kernels spoil the cache."""
-    engine, groups = network._engine, defaultdict[tuple[str, str], list[Launch]](list)
-    with engine:
-        for recorded in network.last_pass():
-            for task in recorded.tasks:
-                launches = engine.bind(
-                    task.dispatches, {**task.operands, "scratch": recorded.scratch}
-                )
-                for dispatch, launch in zip(task.dispatches, launches, strict=True):
-                    groups[task.label, dispatch.shader.name].append(launch)
-        replays = [engine.backend.record([launches]) for launches in groups.values()]
-        times = median_seconds([partial(engine.backend.time, it) for it in replays], 0.0, _ROUNDS)
-    shares = (Share(*key, len(groups[key]), it) for key, it in zip(groups, times, strict=True))
+    parts = network.last_pass().profile(lambda step, kernel: (step.labels[0], kernel))
+    times = median_seconds([part.time for part in parts.values()], 0.0, _ROUNDS)
+    shares = (Share(*key, parts[key].dispatches, it) for key, it in zip(parts, times, strict=True))
     yield from sorted(shares, key=lambda share: -share.seconds)

@@ -9,13 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygemm.core.errors import FormatError
+from anygemm.core.ops.attention import MOST_HEAD_SIZE
 from anygemm.formats import FORMATS
 from anygemm.gguf_file.file import GgufFile
-from anygemm.kernels.attention.cache import Heads
 
 # Whether neighbours turn together. Converters reorder a llama's rows of Q and K to make that so.
 _ADJACENT = {"llama": True, "qwen2": False, "qwen3": False}
-_MOST_HEAD_SIZE = 512
 
 
 @dataclass(frozen=True)
@@ -24,12 +23,14 @@ class Architecture:
     layers: int
     width: int
     hidden: int  # of the feed-forward
-    heads: Heads
+    heads: int
+    kv_heads: int
+    head_size: int
     vocabulary: int
     trained_context: int
     epsilon: float
-    rotary_base: float
-    rotary_stretch: float  # what linear scaling divides positions by
+    rope_base: float
+    rope_stretch: float  # what linear scaling divides positions by
     window: int  # how far back a token may see
 
     @property
@@ -43,12 +44,14 @@ class Architecture:
                 f"does not apply. Load it with a `context` of {self.window:,} or less."
             )
 
-    def turns(self, context: int, divisors: NDArray[np.float32] | None) -> NDArray[np.float32]:
-        """[position, pair, cosine and sine]. Llama 3 scales each frequency by a divisor."""
-        frequencies = self.rotary_base ** -(np.arange(0, self.heads.size, 2) / self.heads.size)
-        frequencies /= self.rotary_stretch if divisors is None else self.rotary_stretch * divisors
+    def rope_table(self, context: int, divisors: NDArray[np.float32] | None) -> NDArray[np.float32]:
+        """[position, each pair's cosine and sine]. Llama 3 divides each frequency by a number."""
+        frequencies = self.rope_base ** -(np.arange(0, self.head_size, 2) / self.head_size)
+        frequencies /= self.rope_stretch if divisors is None else self.rope_stretch * divisors
         angles = np.outer(np.arange(context), frequencies)
-        return np.stack([np.cos(angles), np.sin(angles)], axis=-1, dtype=np.float32)
+        return np.stack([np.cos(angles), np.sin(angles)], axis=-1, dtype=np.float32).reshape(
+            context, -1
+        )
 
 
 def read_architecture(file: GgufFile) -> Architecture:
@@ -62,7 +65,7 @@ def read_architecture(file: GgufFile) -> Architecture:
     keys = _Keys(file.metadata, name)
     width, queries = keys.count("embedding_length"), keys.count("attention.head_count")
     size = keys.count("attention.key_length", width // queries)
-    heads = Heads(queries, keys.count("attention.head_count_kv", queries), size)
+    kv_heads = keys.count("attention.head_count_kv", queries)
     keys.require("attention.value_length", size)
     keys.require("rope.dimension_count", size)
     keys.require("expert_count", 0)
@@ -78,7 +81,9 @@ def read_architecture(file: GgufFile) -> Architecture:
         keys.count("block_count"),
         width,
         keys.count("feed_forward_length"),
-        heads,
+        queries,
+        kv_heads,
+        size,
         next(iter(file.tensors["token_embd.weight"].shape), 0),  # its shape is checked below
         trained,
         keys.real("attention.layer_norm_rms_epsilon"),
@@ -88,11 +93,11 @@ def read_architecture(file: GgufFile) -> Architecture:
         else keys.real("rope.scaling.factor", keys.real("rope.scale_linear", 1.0)),
         keys.count("attention.sliding_window") if windowed else trained,
     )
-    if queries % heads.keys or width % 8 or found.hidden % 8 or size % 8 or size > _MOST_HEAD_SIZE:
+    if queries % kv_heads or width % 8 or found.hidden % 8 or size % 8 or size > MOST_HEAD_SIZE:
         raise FormatError(
-            f"The model has {queries} heads of {size} on {heads.keys} key heads, and widths of "
+            f"The model has {queries} heads of {size} on {kv_heads} key heads, and widths of "
             f"{width} and {found.hidden}. anygemm needs equal groups of heads, sizes that are "
-            f"multiples of 8, and heads of at most {_MOST_HEAD_SIZE}."
+            f"multiples of 8, and heads of at most {MOST_HEAD_SIZE}."
         )
     _check_tensors(file, found)
     return found
@@ -130,18 +135,18 @@ class _Keys:
 
 def _tensors(model: Architecture) -> Iterator[tuple[str, tuple[int, ...], bool]]:
     """Each tensor's name and shape, and whether it must be there."""
-    width, hidden, heads = model.width, model.hidden, model.heads
+    width, hidden, size = model.width, model.hidden, model.head_size
     yield "token_embd.weight", (model.vocabulary, width), True
     yield "output.weight", (model.vocabulary, width), False
     yield "output_norm.weight", (width,), True
-    yield "rope_freqs.weight", (heads.size // 2,), False
+    yield "rope_freqs.weight", (size // 2,), False
     for block in (f"blk.{i}." for i in range(model.layers)):
-        for part, count in (("q", heads.queries), ("k", heads.keys), ("v", heads.keys)):
-            yield f"{block}attn_{part}.weight", (count * heads.size, width), True
-            yield f"{block}attn_{part}.bias", (count * heads.size,), model.name == "qwen2"
+        for part, count in (("q", model.heads), ("k", model.kv_heads), ("v", model.kv_heads)):
+            yield f"{block}attn_{part}.weight", (count * size, width), True
+            yield f"{block}attn_{part}.bias", (count * size,), model.name == "qwen2"
         for part in "qk" if model.name == "qwen3" else "":
-            yield f"{block}attn_{part}_norm.weight", (heads.size,), True
-        yield f"{block}attn_output.weight", (width, heads.queries * heads.size), True
+            yield f"{block}attn_{part}_norm.weight", (size,), True
+        yield f"{block}attn_output.weight", (width, model.heads * size), True
         yield f"{block}attn_norm.weight", (width,), True
         yield f"{block}ffn_norm.weight", (width,), True
         yield f"{block}ffn_gate.weight", (hidden, width), True

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 from anygemm.core.caps import Caps
 from anygemm.core.errors import OutOfMemoryError, SizeError
+from anygemm.core.ops.attention import PAGE
 from anygemm.llm.architecture import Architecture
+from anygemm.llm.kv_cache import LayerShape
 from anygemm.planner.cutting import binding_room
-from anygemm.planner.devices import submission_work
 
 _CHUNKS = {"discrete": 1024, "integrated": 256}  # tokens of a prompt in one pass; elsewhere 64
-_MOST_LOGIT_ROWS = 32
+_LEAST_LOGIT_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -20,58 +21,49 @@ class Budget:
     caps: Caps
 
     @property
-    def _widths(self) -> dict[str, int]:
-        """The words that each buffer holds for a token."""
-        model, heads = self.model, self.model.heads
-        return {
-            "ids": 1,
-            "places": 2,
-            "residual": model.width,
-            "branch": model.width,
-            "x": max(model.width, model.hidden, heads.queries * heads.size),
-            "qkv": heads.count * heads.size,
-            "gate_up": 2 * model.hidden,
-        }
+    def layers(self) -> list[LayerShape]:
+        return [LayerShape(self.model.kv_heads, self.model.head_size)] * self.model.layers
+
+    @property
+    def _widths(self) -> list[int]:
+        """The numbers that a token has at once: the residual twice, Q, K and V, and gate and up."""
+        model = self.model
+        qkv = (model.heads + 2 * model.kv_heads) * model.head_size
+        return [model.width, model.width, qkv, 2 * model.hidden]
 
     @property
     def chunk(self) -> int:
         """The most tokens in a pass: a power of two."""
-        fitting = binding_room(self.caps) // (4 * max(self._widths.values()))
+        fitting = binding_room(self.caps) // (4 * max(self._widths))
         most = min(_CHUNKS.get(self.caps.kind, 64), fitting, self.caps.max_grid)
         return 1 << max(most, 1).bit_length() - 1
 
-    def chunk_at(self, depth: int) -> int:
-        """Fewer in a long prompt, since a pass's attention is one dispatch under the watchdog."""
-        fitting = submission_work(self.caps) // self.model.heads.work(1, depth)
-        return min(self.chunk, 1 << max(fitting, 1).bit_length() - 1)
-
     @property
     def logit_rows(self) -> int:
-        return min(_MOST_LOGIT_ROWS, self.chunk)
-
-    @property
-    def buffers(self) -> dict[str, int]:
-        sizes = {name: 4 * self.chunk * width for name, width in self._widths.items()}
-        return {**sizes, "logits": 4 * self.logit_rows * self.model.vocabulary}
+        """The most tokens that get logits in a pass: about as many as its widest buffer holds."""
+        fitting = max(self.chunk * max(self._widths) // self.model.vocabulary, _LEAST_LOGIT_ROWS)
+        return min(self.chunk, 1 << fitting.bit_length() - 1)
 
     def require_room(self, sequences: int) -> None:
-        caps, model = self.caps, self.model
-        cache = model.heads.cache_bytes(sequences, self.context)
-        heads = model.heads
-        vectors = model.layers * (2 * model.width + (heads.count + 2) * heads.size) + model.width
-        constants = 4 * (self.context * heads.size + vectors)
+        """For so many sequences that each fill the context."""
+        caps, pages = self.caps, sequences * -(-self.context // PAGE)
+        caches = [pages * layer.page_bytes for layer in self.layers]
+        rope = 4 * self.context * self.model.head_size
         wanted = f"a context of {self.context:,}" + f" for {sequences} sequences" * (sequences > 1)
-        if max(cache, constants) > min(caps.max_binding_bytes, caps.max_buffer_bytes) // 256 * 256:
+        if max(*caches, rope) > min(caps.max_binding_bytes, caps.max_buffer_bytes) // 256 * 256:
             raise SizeError(
-                f"One layer's cache takes {_size(cache)} with {wanted}, and {caps.name} binds at "
-                f"most {_size(caps.max_binding_bytes)}. Use a shorter `context` or fewer sequences."
+                f"One layer's cache takes {_size(max(caches))} with {wanted}, and {caps.name} "
+                f"binds at most {_size(caps.max_binding_bytes)}. Use a shorter `context` or fewer "
+                "sequences."
             )
-        others = sum(self.buffers.values()) + constants
-        total = self.weight_bytes + model.layers * cache + others
+        others = rope + 4 * (
+            self.chunk * sum(self._widths) + self.logit_rows * self.model.vocabulary
+        )
+        total = self.weight_bytes + sum(caches) + others
         if caps.memory_bytes and total > caps.memory_bytes:
             raise OutOfMemoryError(
                 f"The model needs {_size(total)}, and {caps.name} has {_size(caps.memory_bytes)}: "
-                f"{_size(self.weight_bytes)} of weights, {_size(model.layers * cache)} of cache "
+                f"{_size(self.weight_bytes)} of weights, {_size(sum(caches))} of cache "
                 f"for {wanted}, and {_size(others)} to work in. Use a shorter `context`, fewer "
                 "sequences or a smaller format."
             )

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from anygemm.core.errors import ArgumentError, SizeError
 from anygemm.gguf_file import open_gguf
+from anygemm.gguf_file.file import identity_of
 from anygemm.llm import hub
 from anygemm.llm.answers import Answer, stream
 from anygemm.llm.chat import ChatTemplate, Messages, check_messages
@@ -50,7 +51,8 @@ class Model(Reopens):
                 if source and isinstance(source, str):
                     self._template = ChatTemplate(source, self._tokenizer.vocabulary)
             network = Network(file, device, context, progress)
-            self._source, self._fingerprint = on_hub or file._absolute, file._fingerprint()
+            absolute, self._fingerprint = identity_of(file)
+            self._source = on_hub or absolute
         self._path, self._context, self._device = os.fsdecode(path), network.context, network.device
         self._slots = Slots(network)
 

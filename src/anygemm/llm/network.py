@@ -1,38 +1,46 @@
 """A model on a device: token ids in, logits out, with each kind of pass recorded once."""
 
-import operator
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from anygemm.backends.base import Buffer, Replay
 from anygemm.core.errors import ArgumentError, DeviceError, FormatError, IndexingError, SizeError
+from anygemm.core.op import I32
+from anygemm.core.ops.attention import PassShape
 from anygemm.core.progress import Progress
 from anygemm.gguf_file.file import GgufFile
-from anygemm.kernels.attention.flash_decode import TURN
+from anygemm.graph.builder import Builder
+from anygemm.graph.executable import Executable
+from anygemm.graph.memory import Workspace
+from anygemm.graph.values import Value
 from anygemm.llm.architecture import read_architecture
+from anygemm.llm.blocks import Blocks, Pass
+from anygemm.llm.kv_cache import KvCache
 from anygemm.llm.memory import Budget
-from anygemm.llm.steps import Pass, Task
+from anygemm.llm.models import MODELS
 from anygemm.llm.weights import Weights
 from anygemm.ops.arrays import host_array
 from anygemm.runtime import discovery
 from anygemm.runtime.device import Device
-from anygemm.runtime.engine import Capture
-from anygemm.runtime.pool import Allocation
+from anygemm.runtime.internals import engine_of
 
 _USUAL_CONTEXT = 4096
-_MOST_RECORDINGS = 48
+_MOST_EXECUTABLES = 48
 
 Logits = NDArray[np.float32]
+Ids = NDArray[np.int32]
 
 
-class _Recorded(NamedTuple):
-    replay: Replay
-    tasks: Sequence[Task]  # which keep their buffers alive
-    scratch: Allocation
+class _Loaded(NamedTuple):
+    """All that a model holds on its device."""
+
+    workspace: Workspace
+    weights: Weights
+    cache: KvCache
+    rope: NDArray[np.float32]
 
 
 class Network:
@@ -48,118 +56,95 @@ class Network:
         self.model = model = read_architecture(file)
         self.vocabulary, self.context = model.vocabulary, _context(context, model.trained_context)
         self.device = discovery.device(device)
-        self._engine = engine = self.device._engine()
+        self._engine = engine = engine_of(self.device)
         total = sum(info.nbytes for info in file.tensors.values())
         model.require_window(self.context)
         self._budget = Budget(model, self.context, total, engine.caps)
         self._budget.require_room(1)
-        self._lock = threading.RLock()
-        self._filled: list[int] = []  # the positions that each slot holds
-        self._recordings: dict[Hashable, _Recorded] = {}
-        self._by_thread = threading.local()
-        self._caches: list[Allocation] = []
+
+        self._lock, self._by_thread = threading.RLock(), threading.local()
+        self._executables: dict[tuple[PassShape, int], Executable] = {}  # the longest unused first
+        self._generation = 0  # of the cache, when those were made
+        workspace, cache = Workspace(engine), KvCache(engine, self._budget.layers)
         with Progress("Loading the model", total, progress) as shown:
-            self._weights: Weights | None = Weights(
-                file, model, self.context, self.device, shown.add
+            weights = Weights(file, self.device, workspace, shown.add)
+            divisors = (
+                weights.vector("rope_freqs.weight")
+                if "rope_freqs.weight" in weights.names
+                else None
             )
-        self._buffers = {name: engine.allocate(size) for name, size in self._budget.buffers.items()}
-        self._scratch = engine.allocate(0)
-        self.reserve(1)
+            rope = workspace.keep(model.rope_table(self.context, divisors))
+            self._loaded: _Loaded | None = _Loaded(workspace, weights, cache, rope)
+            # Building the largest pass loads every weight, and shows what buffers all can share.
+            chunk = self._budget.chunk
+            g, logits = self._built(PassShape(chunk, 1, 0, self.context), self._budget.logit_rows)
+        workspace.buffers = [engine.allocate(it) for it in g.buffer_sizes({"logits": logits})]
 
     def reserve(self, sequences: int) -> None:
-        """Make room for this many sequences. Growing discards what is cached."""
+        """Take now the cache for so many full sequences, which is otherwise taken as it fills."""
         with self._lock:
-            self._loaded()
-            if sequences <= len(self._filled):
-                return
             self._budget.require_room(sequences)
-            before = len(self._filled)
-            try:
-                self._make_caches(sequences)
-            except MemoryError:
-                self._make_caches(before)
-                raise
+            self._open().cache.reserve([self.context] * sequences)
 
     def prompt(self, ids: ArrayLike, slot: int = 0, start: int = 0) -> Logits:
         """Take tokens at the positions from `start`, and give the last one's logits."""
         with self._lock:
-            tokens = self._checked(ids, [slot], [start], consecutive=True)
-            chunk = self._budget.chunk_at(start + len(tokens))
+            tokens, chunk = self._checked(ids, start), self._budget.chunk
+            row = np.empty((1, self.vocabulary), np.float32)
             for first in range(0, len(tokens), chunk):
-                if first:
-                    self._engine.synchronize()  # so that Ctrl-C leaves little work behind
-                self._read(tokens[first : first + chunk], slot, start + first)
-            last = (len(tokens) - 1) % chunk
-            logits: Logits = self._head(range(last, last + 1))[0]
-            return logits
+                own = tokens[first : first + chunk]
+                self._run(own, [(slot, start + first, len(own))], row, wanted=[len(own) - 1])
+            last: Logits = row[0]
+            return last
 
     def logits(self, ids: ArrayLike) -> Logits:
         """A row for every position of one sequence, which takes the first slot."""
         with self._lock:
-            tokens = self._checked(ids, [0], [0], consecutive=True)
-            chunk = self._budget.chunk_at(len(tokens))
+            tokens, chunk = self._checked(ids, 0), self._budget.logit_rows
             rows = np.empty((len(tokens), self.vocabulary), np.float32)
             for first in range(0, len(tokens), chunk):
                 own = tokens[first : first + chunk]
-                self._read(own, 0, first)
-                self._head(range(len(own)), rows[first : first + chunk])
+                self._run(own, [(0, first, len(own))], rows[first : first + chunk])
             return rows
 
     def step(self, ids: ArrayLike, slots: Sequence[int], positions: Sequence[int]) -> Logits:
         """One more token for each of some sequences. This thread's next step overwrites it."""
         with self._lock:
-            tokens, chunk = self._checked(ids, slots, positions, False), self._budget.chunk
+            tokens, chunk = self._checked(ids, max(positions), 1), self._budget.logit_rows
+            runs = [(slot, int(at), 1) for slot, at in zip(slots, positions, strict=True)]
             rows = self._step_rows(len(tokens))
             for part in (slice(at, at + chunk) for at in range(0, len(tokens), chunk)):
-                self._body(tokens[part], slots[part], positions[part], consecutive=False)
-                for slot, position in zip(slots[part], positions[part], strict=True):
-                    self._filled[slot] = position + 1
-                self._head(range(len(tokens[part])), rows[part])
+                self._run(tokens[part], runs[part], rows[part])
             return rows
+
+    def last_pass(self) -> Executable:
+        return next(reversed(self._executables.values()))
 
     def close(self) -> None:
         with self._lock:
-            self._weights, self._caches, self._buffers, self._recordings = None, [], {}, {}
-            self._by_thread = threading.local()
+            self._loaded, self._executables, self._by_thread = None, {}, threading.local()
             if not self._engine.closed:
-                self._scratch = self._engine.allocate(0)
                 self._engine.release_idle()
 
-    def _loaded(self) -> Weights:
-        if self._weights is None:
+    def _open(self) -> _Loaded:
+        if self._loaded is None:
             raise DeviceError("This model is closed. Load it again.")
-        return self._weights
-
-    def _buffer(self, name: str) -> Buffer:
-        self._loaded()  # a signal handler may close the model in the middle of a pass
-        return self._buffers[name].buffer
+        return self._loaded
 
     def _step_rows(self, count: int) -> Logits:
         """Kept, since fresh pages would cost more than the copy into them."""
         if len(getattr(self._by_thread, "rows", ())) < count:
             with self._engine:
-                pinned_buffer = self._engine.backend.pinned_buffer(4 * count * self.vocabulary)
-            self._by_thread.rows = pinned_buffer.view(np.float32).reshape(count, self.vocabulary)
+                pinned = self._engine.backend.pinned_buffer(4 * count * self.vocabulary)
+            self._by_thread.rows = pinned.view(np.float32).reshape(count, self.vocabulary)
         rows: Logits = self._by_thread.rows[:count]
         return rows
 
-    def _make_caches(self, sequences: int) -> None:
-        self._caches, self._filled, self._recordings = [], [], {}
-        self._engine.release_idle()
-        size = self.model.heads.cache_bytes(sequences, self.context)
-        self._caches = [self._engine.allocate(size) for _ in range(self.model.layers)]
-        self._filled = [0] * sequences
-
-    def _checked(
-        self, ids: ArrayLike, slots: Sequence[int], starts: Sequence[int], consecutive: bool
-    ) -> NDArray[np.int32]:
-        self._loaded()
+    def _checked(self, ids: ArrayLike, start: int, more: int | None = None) -> Ids:
+        """A sequence of `start` tokens gets `more` of them, or else all."""
+        self._open()
         tokens = _token_ids(ids, self.vocabulary)
-        assert len(set(slots)) == len(starts) == (1 if consecutive else len(tokens))
-        for slot, start in zip(slots, starts, strict=True):
-            if not (0 <= slot < len(self._filled) and 0 <= start <= self._filled[slot]):
-                raise ArgumentError(f"Slot {slot} does not hold {start} positions.")
-        if (needed := max(starts) + (len(tokens) if consecutive else 1)) > self.context:
+        if (needed := start + (more or len(tokens))) > self.context:
             raise SizeError(
                 f"That makes {needed:,} tokens, and the context holds {self.context:,}. Shorten "
                 f"the text, or load the model with a larger `context`; it was trained on "
@@ -167,81 +152,59 @@ class Network:
             )
         return tokens
 
-    def _read(self, tokens: NDArray[np.int32], slot: int, start: int) -> None:
-        """Sizes are rounded up, so that few are recorded. No token sees those after it."""
-        count = len(tokens)
-        unit = 1 if count < 8 else max(1 << (count - 1).bit_length() - 3, 8)
-        m = min(-(-count // unit) * unit, self._budget.chunk)
-        self._filled[slot] = start
-        self._body(
-            np.pad(tokens, (0, m - count), "edge"), [slot] * m, range(start, start + m), m > 1
-        )
-        self._filled[slot] = start + count
-
-    def _body(
+    def _run(
         self,
-        ids: NDArray[np.int32],
-        slots: Sequence[int],
-        positions: Sequence[int],
-        consecutive: bool,
+        ids: Ids,
+        runs: Sequence[tuple[int, int, int]],
+        rows: Logits,
+        wanted: Sequence[int] = (),
     ) -> None:
-        m, depth = len(ids), max(1 << int(max(positions)).bit_length(), TURN)
-        places = np.column_stack([slots, positions]).astype("<u4")
-        with self._engine:
-            for name, data in (("ids", np.ascontiguousarray(ids)), ("places", places)):
-                self._engine.backend.write(self._buffer(name), 0, data.ravel().view(np.uint8))
-        self._run((m, depth, consecutive), lambda it: it.body(m, self._caches, depth, consecutive))
-
-    def _head(self, tokens: range, rows: Logits | None = None) -> Logits:
-        if rows is None:
-            rows = np.empty((len(tokens), self.vocabulary), np.float32)
-        most = self._budget.logit_rows
-        for first in range(0, len(tokens), most):
-            own, into = tokens[first : first + most], rows[first : first + most]
-            self._run(own, operator.methodcaller("head", own))
-            with self._engine:
-                self._engine.backend.read(self._buffer("logits"), 0, into.ravel().view(np.uint8))
+        """One pass. A run is a slot, a first position and a count. `rows` takes the logits of the
+        `wanted` tokens, or else of all."""
+        cache, count = self._open().cache, len(ids)
+        unit = 1 if count < 8 or count == len(runs) else max(1 << (count - 1).bit_length() - 3, 8)
+        padded = min(-(-count // unit) * unit, self._budget.chunk)  # so that few are recorded
+        wanted = wanted if len(wanted) < padded else ()
+        shape, page_table = cache.place(runs, padded)
+        try:
+            feed = np.zeros(len(page_table) + padded + len(wanted), I32)
+            feed[: len(page_table)], feed[len(page_table) :][:count] = page_table, ids
+            feed[len(page_table) + padded :] = wanted
+            self._executable(shape, len(wanted)).run({"pass": feed}, {"logits": rows})
+            self._open()  # a signal handler may have closed it meanwhile
+        except BaseException:
+            for slot, start, _ in runs:
+                cache.cut(slot, start)
+            raise
         # A fault before the last norm spoils the whole row.
         if not np.isfinite(rows[:, 0]).all():
             raise FormatError(
                 "The model's logits are not finite. Either its file is damaged, or its queries, "
                 "keys or values pass the range of f16. Try another file of this model."
             )
-        return rows
 
-    def _run(self, key: Hashable, gather: Callable[[Pass], Any]) -> None:
-        recorded = self._recordings.pop(key, None) or self._record(self._tasks(gather))
-        self._recordings[key] = recorded  # now the most recent
-        if len(self._recordings) > _MOST_RECORDINGS:
-            del self._recordings[next(iter(self._recordings))]
-        with self._engine:
-            self._engine.backend.replay(recorded.replay)
+    def _executable(self, shape: PassShape, wanted: int) -> Executable:
+        if (generation := self._open().cache.generation) != self._generation:
+            self._executables, self._generation = {}, generation
+        executable = self._executables.pop((shape, wanted), None)
+        if executable is None:
+            g, logits = self._built(shape, wanted)
+            executable = g.compile({"logits": logits})
+        self._executables[shape, wanted] = executable
+        if len(self._executables) > _MOST_EXECUTABLES:
+            del self._executables[next(iter(self._executables))]
+        return executable
 
-    def last_pass(self) -> list[_Recorded]:
-        """The recordings of the layers that ran last, and of the logits that followed."""
-        recent = list(self._recordings.items())
-        first = max(i for i, (key, _) in enumerate(recent) if not isinstance(key, range))
-        return [recorded for _, recorded in recent[first:]]
-
-    def _tasks(self, gather: Callable[[Pass], Any]) -> list[Task]:
-        while True:
-            gathered = Pass(self._engine, self.model, self._loaded(), self._buffers, self.context)
-            gather(gathered)
-            if gathered.is_sound():
-                return gathered.tasks
-
-    def _record(self, tasks: Sequence[Task]) -> _Recorded:
-        engine = self._engine
-        if (needed := max(task.scratch_bytes for task in tasks)) > self._scratch.nbytes:
-            self._scratch = engine.allocate(needed)
-            self._recordings.clear()  # else each would keep a smaller one alive
-        capture = Capture(engine.submission_work)
-        with engine:
-            for task in tasks:
-                launches = engine.bind(task.dispatches, {**task.operands, "scratch": self._scratch})
-                for launch in launches:
-                    capture.add([launch], (), task.work // len(launches))
-            return _Recorded(engine.backend.record(capture.batches), tasks, self._scratch)
+    def _built(self, shape: PassShape, wanted: int) -> tuple[Builder, Value]:
+        """A pass's numbers are one input, since each upload costs the host some microseconds."""
+        workspace, weights, cache, rope = self._open()
+        g, (first,) = Builder(workspace), shape.table_spec.view.shape
+        feed, last = g.input("pass", (first + shape.tokens + wanted,), I32), first + shape.tokens
+        page_table, ids, rows = (
+            g.slice(feed, 0, it) for it in (slice(first), slice(first, last), slice(last, None))
+        )
+        tokens = Pass(shape, ids, page_table, rows if wanted else None)
+        return g, MODELS[self.model.name](Blocks(g, self.model, weights, cache, rope, tokens))
 
 
 def _context(context: Any, trained: int) -> int:

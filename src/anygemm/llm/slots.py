@@ -6,6 +6,7 @@ error or Ctrl-C it claims no more than is there.
 """
 
 import threading
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,14 +22,13 @@ Logits = NDArray[np.float32]
 class Slots:
     def __init__(self, network: Network) -> None:
         self._network: Network | None = network
-        self._held: list[list[int]] = [[]]
+        self._held: dict[int, list[int]] = defaultdict(list)
         self._lock = threading.RLock()  # a signal handler may close the model
 
     def next_logits(self, sequences: Mapping[int, list[int]]) -> dict[int, Logits]:
         """The logits that follow each sequence, by slot."""
         with self._lock:
             network = self.network()
-            self._reserve(max(sequences) + 1)
             logits, stepping = {}, {}
             for slot, ids in sequences.items():
                 held = self._held[slot]
@@ -50,7 +50,6 @@ class Slots:
     def all_logits(self, ids: Any) -> Logits:
         with self._lock:
             network = self.network()
-            self._reserve(1)
             self._held[0] = []
             return network.logits(ids)
 
@@ -66,12 +65,6 @@ class Slots:
             network, self._network = self._network, None
             if network is not None:
                 network.close()
-
-    def _reserve(self, count: int) -> None:
-        if count > len(self._held):
-            self._held = []  # the old cache may be gone even if the new one does not fit
-            self.network().reserve(count)
-            self._held = [[] for _ in range(count)]
 
 
 def _common_prefix(held: list[int], ids: list[int]) -> int:
