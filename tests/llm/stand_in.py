@@ -1,5 +1,6 @@
 """A `Network` without arithmetic, whose next token depends on everything in its slot."""
 
+from collections import defaultdict
 import time
 import zlib
 from types import SimpleNamespace
@@ -23,13 +24,9 @@ class StandIn:
     def __init__(self, file, device, context, progress):
         self.vocabulary = len(file.metadata.get("tokenizer.ggml.tokens", range(256))) + 3  # padded
         self.context, self.device = context or 256, SimpleNamespace(id="stand-in")
-        self.cache, self.runs, self.closed = [[]], [], False
+        self.cache, self.runs, self.closed = defaultdict(list), [], False
         self.next_token = babble
         self.fail_at = None  # how many more tokens are cached before a Ctrl-C
-
-    def reserve(self, sequences):
-        if sequences > len(self.cache):
-            self.cache = [[] for _ in range(sequences)]
 
     def prompt(self, ids, slot=0, start=0):
         self.runs.append(("prompt", len(ids)))

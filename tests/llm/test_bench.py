@@ -28,7 +28,7 @@ def test_a_rate_is_taken_once_an_idle_gpu_has_regained_its_speed(monkeypatch):
     def prompt(*_):
         clock.now += 0.03 if clock.now < 0.7 else 0.01
 
-    gpu = SimpleNamespace(device=None, vocabulary=80, reserve=lambda _: None, prompt=prompt)
+    gpu = SimpleNamespace(device=None, vocabulary=80, prompt=prompt)
     monkeypatch.setattr(time, "perf_counter", lambda: clock.now)
     monkeypatch.setattr(timed, "is_gpu", lambda _: True)
     assert timed.tokens_per_second(gpu, *timed.parse_tests("pp128")) == pytest.approx(12800)

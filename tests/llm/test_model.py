@@ -155,15 +155,15 @@ def test_ctrl_c_leaves_the_cache_honest(load, after, again, call):
 def test_a_cache_that_cannot_grow(load, monkeypatch):
     model, network = load()
 
-    def reserve(sequences):
-        network.cache = [[]]
-        if sequences > 1:
+    def prompt(ids, slot=0, start=0, run=network.prompt):
+        if slot:
             raise MemoryError
+        return run(ids, slot, start)
 
     before = answer(model, "QQQ", 4)
-    monkeypatch.setattr(network, "reserve", reserve)
+    monkeypatch.setattr(network, "prompt", prompt)
     with pytest.raises(MemoryError):
-        model.generate_batch(["Q", "R"])
+        model.generate_batch(["QQ", "RR"])
     assert answer(model, "QQQ", 4) == before
 
 

@@ -178,7 +178,8 @@ class Builder:
         operands = {name: self.place(value) for name, value in given.items()}
         state = [name for name, it in operands.items() if it.storage.memory]
         made = {name: Placed.fresh(dtype, shape) for name, (shape, dtype) in results.items()}
-        step = OpStep(next(iter(made.values())), make, operands | made, (*made, *state))
+        operands, written = operands | made, (*made, *state)
+        step = OpStep(operands[written[0]], make, operands, written)
         self.emit(step, step.out.storage.dtype)
         return [Lazy(it.view.shape, it.storage.dtype, Read(it)) for it in made.values()]
 

@@ -107,7 +107,7 @@ class Model(Reopens):
     ) -> list[str]:
         """The whole answer to each prompt. Prompt i is sampled with `seed + i`.
 
-        Up to `parallel` prompts run at once, and each needs a KV cache of its own.
+        Up to `parallel` prompts run at once.
         """
         if (
             isinstance(prompts, str)
