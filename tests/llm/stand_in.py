@@ -1,8 +1,8 @@
 """A `Network` without arithmetic, whose next token depends on everything in its slot."""
 
-from collections import defaultdict
 import time
 import zlib
+from collections import defaultdict
 from types import SimpleNamespace
 
 import numpy as np
