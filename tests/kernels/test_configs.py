@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm.kernels.matmul.parts.output import ACTIVATIONS
+from anygemm.kernels.matmul.parts.functions import ACTIVATIONS
 from tests import oracle
 from tests.oracle import Sample, caps_of, check, configured, gaussian, ragged_k
 

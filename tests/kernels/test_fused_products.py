@@ -153,3 +153,28 @@ def test_the_miniature_has_the_same_shader_and_passes(m, prologue):
     assert twin.dispatches[at].shader == plan.dispatches[at].shader
     if m == 1:
         assert verification.fault(ag.device("sim:nvidia")._engine(), plan) is None
+
+
+@pytest.mark.parametrize("prologue", ["norm", "silu"])
+def test_a_prologue_and_a_residual_cost_no_dispatch(prologue):
+    assert names(check("sim:nvidia", "one_pass", prologue, "y", m=1)) == ["one_pass"]
+    assert names(check("sim:nvidia", "few_rows", prologue, "y")) == ["prepare", "few_rows"]
+    assert names(check("sim:minimal", "matvec", prologue, None, m=1)) == ["matvec"]
+
+
+@pytest.mark.parametrize("device", ["sim:nvidia", "sim:rdna3"])
+@pytest.mark.parametrize(("tokens", "format"), [(1, "Q8_0"), (2, "Q6_K"), (8, "Q4_0")])
+def test_one_pass_counts_each_square_once(device, tokens, format):
+    choice = configured("one_pass", device, block_m=tokens, block_n=32, subgroups=4, row_groups=2)
+    check(device, choice, "norm", "y", m=tokens + 1, k=oracle.ragged_k(format), format=format)
+
+
+@pytest.mark.parametrize("kernel", ["few_rows", "direct", "matvec_int8"])
+def test_a_norm_of_a_row_that_passes_the_registers(kernel):
+    device = oracle.simulated("nvidia", max_invocations=128)
+    check(device, kernel, "norm", None, m=2, n=16, k=5120)
+
+
+def test_direct_gives_each_tile_of_tokens_its_own_residuals():
+    choice = configured("direct", "sim:nvidia", block_m=96, block_n=64, subgroups=2)
+    check("sim:nvidia", choice, None, "y", m=100, n=68, k=256)

@@ -107,3 +107,18 @@ def test_hopper_is_known_by_name():
     for name in ("NVIDIA H100 80GB HBM3", "NVIDIA H200", "NVIDIA H800", "NVIDIA GH200 480GB"):
         assert architecture("nvidia", name) == "hopper"
     assert architecture("nvidia", "NVIDIA A100") is architecture("amd", "H100") is None
+
+
+@pytest.mark.parametrize("field", [{"early": 2}, {"ahead": 9}, {"subgroups": 0}, {"block_m": 0}])
+def test_an_entry_with_a_value_out_of_range_is_passed_over(caps, field):
+    table = Table({bucket_of(problem(caps)): Entry("direct", DIRECT | field)})
+    plan = planner.plan(problem(caps), caps, table)
+    ((name, value),) = field.items()
+    assert f"takes no {name} of {value}" in plan.passed_over[table.title]
+
+
+@pytest.mark.parametrize("value", [0, 1])
+def test_an_entry_that_names_a_retired_field_still_serves(caps, value):
+    table = Table({bucket_of(problem(caps)): Entry("direct", DIRECT | {"decodes_first": value})})
+    plan = planner.plan(problem(caps), caps, table)
+    assert plan.config["block_m"] == 72 and table.title in plan.reason

@@ -16,6 +16,8 @@ class Config:
     precision: ClassVar[Precision] = "f32"  # the tightest that it serves
     is_plain: ClassVar[bool] = False
     """It needs no optional feature, so it is the fallback, and is not checked on first use."""
+    retired: ClassVar[tuple[str, ...]] = ()
+    """Fields that it once had. A stored table may name them, to no effect."""
 
     @classmethod
     def title(cls) -> str:

@@ -12,7 +12,7 @@ from anygemm.core.ops.matmul import DenseMatmul
 from anygemm.core.plan import Plan
 from anygemm.core.views import View
 from anygemm.kernels import DENSE_KERNELS, KERNELS
-from anygemm.kernels.matmul.parts.output import ACTIVATIONS
+from anygemm.kernels.matmul.parts.functions import ACTIVATIONS
 from anygemm.ops.arrays import float_array, real_array
 from anygemm.ops.batching import broadcast_shape
 from anygemm.ops.compact import compacted

@@ -11,7 +11,7 @@ from anygemm.core.ops.matmul import QuantizedMatmul, Strided
 from anygemm.core.plan import Plan
 from anygemm.core.views import View
 from anygemm.kernels import DENSE_KERNELS, KERNELS
-from anygemm.kernels.matmul.parts.output import ACTIVATIONS
+from anygemm.kernels.matmul.parts.functions import ACTIVATIONS
 from anygemm.ops.arrays import float_array
 from anygemm.ops.batching import pieces, result_shape
 from anygemm.ops.operands import (

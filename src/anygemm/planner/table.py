@@ -47,8 +47,8 @@ class Entry(NamedTuple):
             return f"there is no kernel {self.kernel!r}"
         tiles = {f"{tile.m}x{tile.n}x{tile.k}": tile for tile in caps.tiles}
         names = {it.name for it in fields(kind)}
-        values: dict[str, Any] = dict(self.config)
-        for name, value in self.config.items():
+        values: dict[str, Any] = {k: v for k, v in self.config.items() if k not in kind.retired}
+        for name, value in values.items():
             if name == "tile":
                 if not isinstance(value, str) or value not in tiles:
                     return "the device has no such cooperative matrix"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from anygemm.core.terms import Call, Read, Term
-from anygemm.kernels.matmul.parts.output import ACTIVATIONS
+from anygemm.kernels.matmul.parts.functions import ACTIVATIONS
 from anygemm.lang import Value, exp, f32, fma, i32, inverse_sqrt, maximum, select, typed, u32
 from anygemm.lang.halves import narrow, widen
 

@@ -30,8 +30,9 @@ class AddSplits:
             first = b.workgroup[0] * self.block_n
             if self.y.in_fours:
                 row, fours = first + b.invocation * 4, partial.view(f32x4)
+                residuals = y.fetch_four_residuals(token, row)
                 total, *others = (fours[start + minimum(row, n - 4) >> 2] for start in starts)
-                y.write_four(token, row, list(sum(others, total)))
+                y.write_four(token, row, list(sum(others, total)), residuals)
             else:
                 rows = [first + b.invocation + at for at in range(0, self.block_n, _INVOCATIONS)]
                 # Every load is issued before the first branch.

@@ -1,6 +1,7 @@
 """What every product kernel's config record provides."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -32,6 +33,10 @@ class Order(Protocol):
     def nbytes(self, m: int, k_tiles: int) -> int: ...
 
 
+SWITCH = (0, 1)
+PREFETCH = range(9)  # octets; no run has more
+
+
 def _shared_refusal(nbytes: int, caps: Caps) -> str | None:
     if nbytes > caps.max_shared_bytes:
         return f"needs {nbytes} bytes of shared memory, and the limit is {caps.max_shared_bytes}"
@@ -42,6 +47,8 @@ def _shared_refusal(nbytes: int, caps: Caps) -> str | None:
 class MatmulConfig(Config, ABC):
     """A workgroup computes `block_m` tokens by `block_n` weight rows, over one split of K."""
 
+    ranges: ClassVar[Mapping[str, Container[int]]] = {}
+    """The values that some fields take. The other numbers must be positive."""
     block_m: int
     block_n: int
 
@@ -58,9 +65,15 @@ class MatmulConfig(Config, ABC):
     def accumulators(self) -> float:
         return self.block_m * self.block_n / self.invocations
 
+    def _field_fault(self) -> str | None:
+        for name, value in vars(self).items():
+            if isinstance(value, int) and value not in self.ranges.get(name, range(1, 1 << 31)):
+                return f"{self.name} takes no {name} of {value!r}"
+        return None
+
     @abstractmethod
     def fault(self) -> str | None:
-        """What is inconsistent in this config, whatever the device."""
+        """What is inconsistent in this config, whatever the device. Each field is in its range."""
 
     @abstractmethod
     def trace(self, b: Builder, operands: Any) -> None: ...
@@ -69,7 +82,7 @@ class MatmulConfig(Config, ABC):
         return Builder(self.name, self.invocations, f16_subnormals=f16_subnormals)
 
     def refusal(self, caps: Caps) -> str | None:
-        if fault := self.fault():
+        if fault := self._field_fault() or self.fault():
             return fault
         if self.invocations > caps.max_invocations:
             return f"needs {self.invocations} invocations, and the limit is {caps.max_invocations}"
@@ -94,6 +107,16 @@ class Kernel(MatmulConfig):
     @abstractmethod
     def lanes(self) -> int:
         """How many runs make a K tile."""
+
+    @property
+    def rows_sharing_x(self) -> int | None:
+        """How many rows one read of x serves, if it takes a prologue in its own loop."""
+        return None
+
+    @property
+    def norm_bytes(self) -> int:
+        """The further shared memory that it then needs for a norm."""
+        return 0
 
     def prepared(self, format: Format) -> Order | None:
         """The order in which it wants x prepared; None if it reads x as given."""
@@ -157,5 +180,6 @@ class Product:
         promised = self.kernel.shared_bytes
         if isinstance(self.kernel, Kernel):
             promised = self.kernel.shared_bytes_for(self.operands.packing.format)
+            promised += self.kernel.norm_bytes if self.operands.x and self.operands.x.norm else 0
         assert b.program.shared_bytes == promised
         return b.program

@@ -8,13 +8,15 @@ from math import prod
 from typing import NamedTuple
 
 from anygemm.core.caps import Caps
-from anygemm.core.ops.matmul import Matmul
-from anygemm.kernels.matmul.base import MatmulConfig
+from anygemm.core.ops.matmul import Glu, Matmul, RmsNorm
+from anygemm.kernels.matmul.base import Kernel, MatmulConfig
 from anygemm.planner.devices import processors
 
 # Nanoseconds for a pass, and for each element that one multiprocessor handles in it.
 _PREPARING = 2200, 0.17
 _ADDING = 1800, 0.13
+# Nanoseconds of one multiprocessor for each element of x that a product's loop takes through these.
+_IN_THE_LOOP = {RmsNorm: 0.014, Glu: 0.055}
 
 
 class Cost(NamedTuple):
@@ -35,8 +37,16 @@ def _items(problem: Matmul) -> int:
 
 
 def preparing(problem: Matmul, caps: Caps) -> float:
-    """The nanoseconds of a pre-pass over x."""
+    """The nanoseconds of a pre-pass over x, in which a prologue is free."""
     return _PREPARING[0] + _PREPARING[1] * problem.m * problem.w.k / processors(caps)
+
+
+def repeating(problem: Matmul, caps: Caps, kernel: Kernel) -> float:
+    """The nanoseconds of a prologue in a kernel's own loop, where every few rows repeat it."""
+    if not problem.prologue or not kernel.rows_sharing_x:
+        return 0
+    reads = workgroups(problem, kernel.block_m, kernel.rows_sharing_x) * kernel.block_m
+    return _IN_THE_LOOP[type(problem.prologue)] * reads * problem.w.k / processors(caps)
 
 
 def nanoseconds(

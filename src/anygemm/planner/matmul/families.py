@@ -10,6 +10,7 @@ from anygemm.core.ops.matmul import ITEM_BYTES, DenseMatmul, FloatType, Quantize
 from anygemm.formats import FORMATS
 from anygemm.kernels import CONVOLUTION_KERNELS, DENSE_KERNELS, KERNELS
 from anygemm.kernels.matmul.base import Kernel, MatmulConfig, OnMatrixCores
+from anygemm.kernels.matmul.dense.depthwise import Depthwise
 from anygemm.planner.family import Bucket, Choice, Family, Schedule
 from anygemm.planner.matmul import dense_rules, quantized_rules
 from anygemm.planner.matmul.dense_schedule import DenseSchedule
@@ -34,12 +35,8 @@ class _Products(Family[Product]):
         return None
 
     def config_refusal(self, config: MatmulConfig, op: Product, caps: Caps) -> str | None:
-        if (
-            min(config.block_m, config.invocations) < 1
-            or config.block_n < quantized_rules.LEAST_BLOCK_N
-        ):
-            return config.refusal(caps) or "its block is too small"
-        return config.refusal(caps)
+        small = config.block_n < quantized_rules.LEAST_BLOCK_N
+        return config.refusal(caps) or ("its block is too small" if small else None)
 
     def bucket(self, op: Product) -> Bucket:
         return Bucket(
@@ -68,7 +65,7 @@ class QuantizedProducts(_Products[QuantizedMatmul]):
         return quantized_rules.CANDIDATES[name](op, caps)
 
     def schedule(self, op: QuantizedMatmul, caps: Caps, choice: Choice) -> Schedule:
-        if op.prologue:
+        if op.prologue and not quantized_rules.takes_prologue(op, caps, choice):
             return PrePassSchedule(op, caps, "f32", lambda bare: self.schedule(bare, caps, choice))
         return QuantizedSchedule(op, caps, choice)
 
@@ -111,6 +108,12 @@ class DenseProducts(_Products[DenseMatmul]):
 
 class Convolutions(DenseProducts):
     kernels = CONVOLUTION_KERNELS
+
+    def config_refusal(self, config: MatmulConfig, op: DenseMatmul, caps: Caps) -> str | None:
+        assert op.w.patches
+        if isinstance(config, Depthwise) and config.block_k not in (1, op.w.patches.taps.area):
+            return "block_k must be 1, or the number of a filter's taps"
+        return super().config_refusal(config, op, caps)
 
     def _layout(self, op: DenseMatmul) -> str:
         return op.w.layout

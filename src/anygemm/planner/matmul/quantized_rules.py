@@ -8,7 +8,7 @@ from functools import partial
 from operator import itemgetter
 
 from anygemm.core.caps import Caps, MatrixTile
-from anygemm.core.ops.matmul import QuantizedMatmul
+from anygemm.core.ops.matmul import QuantizedMatmul, RmsNorm
 from anygemm.formats import FORMATS
 from anygemm.kernels.matmul.base import Kernel, Order
 from anygemm.kernels.matmul.parts.activations import Input
@@ -21,14 +21,14 @@ from anygemm.kernels.matmul.quantized.matvec_int8 import MatVecInt8
 from anygemm.kernels.matmul.quantized.one_pass import OnePass
 from anygemm.kernels.matmul.quantized.packed import Packed
 from anygemm.kernels.matmul.quantized.packed_int8 import PackedInt8
-from anygemm.kernels.matmul.quantized.prepare import Prepare
+from anygemm.kernels.matmul.quantized.prepare import SQUARED_TOGETHER, Prepare
 from anygemm.kernels.matmul.quantized.prepare_int8 import PrepareInt8
 from anygemm.kernels.matmul.quantized.slices import SliceOrder
 from anygemm.kernels.matmul.quantized.staged import Staged
 from anygemm.planner.devices import builds_fragments, processors
 from anygemm.planner.family import Choice
 from anygemm.planner.matmul import fragment_costs
-from anygemm.planner.matmul.costs import Cost, nanoseconds, preparing
+from anygemm.planner.matmul.costs import Cost, nanoseconds, preparing, repeating
 
 LEAST_BLOCK_N = 4
 """No rule gives a workgroup fewer rows, so a slab of this many times the grid's limit fits."""
@@ -136,7 +136,11 @@ def fragment_times(
     """The modelled nanoseconds under each split of K that suits."""
     k_tile = 8 * len(FORMATS[problem.w.format].octets) * (kernel.lanes if kernel.tile.orders else 1)
     k_groups = 1 if isinstance(kernel, Direct) else kernel.k_groups
-    before = 0 if isinstance(kernel, OnePass) else preparing(problem, caps)
+    before = (
+        repeating(problem, caps, kernel)
+        if isinstance(kernel, OnePass)
+        else preparing(problem, caps)
+    )
     return {
         splits: before + nanoseconds(problem, caps, kernel, cost, splits, k_tile, k_groups)
         for splits in FRAGMENT_KERNELS[kernel.name][2]
@@ -179,6 +183,23 @@ CANDIDATES: dict[str, Callable[[QuantizedMatmul, Caps], Iterable[Choice]]] = {
 """A kernel's configs for a problem, best first; the first that fits the device is taken."""
 
 
+def takes_prologue(problem: QuantizedMatmul, caps: Caps, choice: Choice) -> bool:
+    """Whether a kernel or its own pre-pass applies the prologue; else that is a pass by itself."""
+    kernel, format = choice.kernel, FORMATS[problem.w.format]
+    if kernel.prepared(format):
+        return True
+    bindings = 4 + bool(problem.bias) + bool(problem.residual)
+    if not kernel.rows_sharing_x or not problem.w.k or bindings > caps.max_bindings:
+        return False
+    if isinstance(problem.prologue, RmsNorm) and (
+        min(choice.splits, _k_tiles(problem, kernel.lanes)) > 1
+        or kernel.shared_bytes_for(format) + kernel.norm_bytes > caps.max_shared_bytes
+    ):
+        return False
+    # A kernel that is checked must do as on its miniature, so there sizes cannot decide.
+    return not kernel.is_plain or repeating(problem, caps, kernel) < preparing(problem, caps)
+
+
 def prepare_shader(x: Input, order: Order, k_tiles: int, caps: Caps) -> Prepare | PrepareInt8:
     """For f16, the smallest workgroup, of a few sizes, that holds a token in registers."""
     if isinstance(order, SliceOrder):
@@ -190,4 +211,8 @@ def prepare_shader(x: Input, order: Order, k_tiles: int, caps: Caps) -> Prepare 
     most = min(size, caps.max_subgroups, caps.max_invocations // size)
     subgroups = min(most, _power_of_two(-(-octets // (2 * size))))
     held = 2 if octets <= 2 * subgroups * size else 4
+    if x.norm and order.parts > 1:  # each part also sums the squares of the whole row
+        whole = k_tiles * order.k_tile_octets
+        subgroups = min(most, _power_of_two(-(-whole // (SQUARED_TOGETHER * size))))
+        held = 1
     return Prepare(x, order, caps.f16_subnormals, size, subgroups, held)

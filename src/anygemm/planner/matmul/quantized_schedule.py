@@ -1,11 +1,14 @@
 """From a kernel and its split of K to dispatches that keep within the device's limits."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate
+
+import numpy as np
 
 from anygemm.core.caps import Caps
 from anygemm.core.errors import SizeError
-from anygemm.core.ops.matmul import QuantizedMatmul, Strided
+from anygemm.core.ops.matmul import Glu, QuantizedMatmul, RmsNorm, Strided
 from anygemm.core.plan import Dispatch, Extent
 from anygemm.formats import FORMATS
 from anygemm.kernels.matmul.add_splits import AddSplits
@@ -24,13 +27,21 @@ def _lies_in_fours(operand: Strided) -> bool:
     return operand.column_stride == 1 and not (operand.offset % 4 or operand.row_stride % 4)
 
 
+def _input_of(problem: QuantizedMatmul) -> Input:
+    x, prologue = problem.x, problem.prologue
+    aligned = _lies_in_fours(x) and problem.w.k % FORMATS[problem.w.format].block == 0
+    if isinstance(prologue, Glu):
+        return Input(x.dtype, aligned and not prologue.up % 4, glu=prologue.activation)
+    return Input(x.dtype, aligned, norm=prologue is not None)
+
+
 class QuantizedSchedule:
     """Tokens go in chunks. Each chunk is prepared once, then multiplied by every slab."""
 
     def __init__(self, problem: QuantizedMatmul, caps: Caps, choice: Choice) -> None:
         assert isinstance(choice.kernel, Kernel)
         self._problem, self._caps, self._kernel = problem, caps, choice.kernel
-        w, x = problem.w, problem.x
+        w, residual = problem.w, problem.residual
         format = FORMATS[w.format]
         self._packing = find_packing(format, w.layout)
         self._order = choice.kernel.prepared(format)
@@ -38,9 +49,11 @@ class QuantizedSchedule:
         self._split_k_tiles = max(1, -(-self._k_tiles // choice.splits))
         self.splits = max(1, -(-self._k_tiles // self._split_k_tiles))  # none is left empty
 
-        self._input = Input(x.dtype, aligned=_lies_in_fours(x) and w.k % format.block == 0)
+        self._input = _input_of(problem)
         self._in_fours = not any(rows % 4 for rows in w.slabs)
         self._output = Output.of(problem, caps, self._in_fours and _lies_in_fours(problem.y))
+        if residual and residual.dtype == "f32" and _lies_in_fours(residual):
+            self._output = replace(self._output, residual_in_fours=self._output.in_fours)
 
         self._widest = max(w.slabs, default=0)
         self._chunk = self._chunk_tokens()
@@ -77,14 +90,9 @@ class QuantizedSchedule:
         m, slabs = self._problem.m, self._problem.w.slabs
         for first in range(0, m if slabs else 0, self._chunk):
             tokens = range(first, min(first + self._chunk, m))
-            x = window("x", self._problem.x.part(tokens, range(self._problem.w.k)), self._caps)
-            buffers = {"x": x.extent, "prepared": self._prepared, "partial": self._partial}
-            params = {
-                **x.params,
-                "m": len(tokens),
-                "k": self._problem.w.k,
-                "k_tiles": self._k_tiles,
-            }
+            buffers, params = self._inputs(tokens)
+            buffers |= {"prepared": self._prepared, "partial": self._partial}
+            params |= {"m": len(tokens), "k": self._problem.w.k, "k_tiles": self._k_tiles}
             if self._order:
                 params["x_scales"] = self._order.scales_at(len(tokens), self._k_tiles)
                 shader = prepare_shader(self._input, self._order, self._k_tiles, self._caps)
@@ -93,6 +101,20 @@ class QuantizedSchedule:
                 yield from self._product(
                     slab, tokens, range(bottom - slabs[slab], bottom), buffers, params
                 )
+
+    def _inputs(self, tokens: range) -> tuple[dict[str, Extent], dict[str, int]]:
+        """The buffers and parameters of x and its prologue."""
+        at, prologue, k = self._problem.x, self._problem.prologue, self._problem.w.k
+        x = window("x", at.part(tokens, range(k)), self._caps)
+        buffers, params = {"x": x.extent}, dict(x.params)
+        if isinstance(prologue, RmsNorm):
+            buffers["norm"] = Extent("norm", 0, -(-k // 4) * 16)
+            params["epsilon"] = int(np.float32(prologue.epsilon).view(np.uint32))
+        elif prologue:
+            ups = at._replace(offset=at.offset + prologue.up)
+            up = window("x", ups.part(tokens, range(k)), self._caps)
+            buffers["up"], params["up_offset"] = up.extent, up.params["x_offset"]
+        return buffers, params
 
     def _product(
         self,

@@ -1,6 +1,7 @@
 """What the dense kernels on the matrix cores share: their config, and a tile in shared memory."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from anygemm.kernels.matmul.base import OnMatrixCores
 from anygemm.kernels.matmul.dense.base import DenseKernel
@@ -12,6 +13,7 @@ class DenseOnCores(OnMatrixCores, DenseKernel):
     """f16 × f16 with f32 sums. Subgroups form a grid over the block, and tokens are matrix A."""
 
     chunk = 8
+    ranges: ClassVar = {"buffers": (1, 2)}
     subgroups_m: int  # the grid's side along the tokens
     block_k: int = 32
     buffers: int = 1
@@ -46,7 +48,7 @@ class DenseOnCores(OnMatrixCores, DenseKernel):
             or self.block_k % tile.k
         ):
             return "each subgroup must get whole tiles"
-        return None if self.buffers in (1, 2) else "there are one or two buffers"
+        return None
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,9 @@ Teams that share out each step's K let a small block have large register tiles.
 
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import ClassVar
 
+from anygemm.kernels.matmul.base import SWITCH
 from anygemm.kernels.matmul.dense.base import Block, DenseKernel, DenseOperands
 from anygemm.kernels.matmul.dense.prefetch import Prefetcher
 from anygemm.kernels.matmul.parts.registers import DEPTH, RegisterTile, SharedTile, Teams
@@ -18,6 +20,7 @@ from anygemm.lang import Builder, barrier, f32x4, loop
 class DensePacked(DenseKernel):
     name = "packed"
     is_plain = True
+    ranges: ClassVar = {"buffers": (1, 2), "unrolled": SWITCH}
     tokens: int  # for each invocation
     rows: int
     buffers: int = 2
@@ -50,7 +53,7 @@ class DensePacked(DenseKernel):
             return "tokens and rows must be multiples of 4 that divide the block, tokens in pairs"
         if self.block_k % (4 * self.teams) or self.tokens % self.teams:
             return "each team must get whole quads of K, and whole tokens to add up"
-        return None if self.buffers in (1, 2) else "there are one or two buffers"
+        return None
 
     def trace(self, b: Builder, operands: DenseOperands) -> None:
         block, depth = Block(b, self, operands), self.depth

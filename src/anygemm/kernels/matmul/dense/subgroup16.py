@@ -9,6 +9,7 @@ for itself. It needs subgroup shuffles.
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import ClassVar
 
 from anygemm.core.caps import Caps
 from anygemm.kernels.matmul.dense.base import Block, DenseKernel, DenseOperands
@@ -35,6 +36,7 @@ _TILE = _DEPTH * _LANES  # vectors of w
 @dataclass(frozen=True)
 class Subgroup16(DenseKernel):
     name = "subgroup16"
+    ranges: ClassVar = {"subgroup_size": (0, 4, 8, 16, 32, 64, 128)}
     subgroup_size: int = 0  # 0 where it cannot be pinned: the shader then reads it
 
     @property

@@ -112,16 +112,12 @@ class Fragments:
         x: OctetSource,
         octets: Sequence[int],
         lane: Value,
-        ready: list[list[Matrix]] | None = None,
     ) -> None:
-        """Add these octets of every row's run, times x, to sums[row tile][token tile].
-
-        `ready` is the first `octets_together` of them, if those are already `decoded`.
-        """
+        """Add these octets of every row's run, times x, to sums[row tile][token tile]."""
         together = self.octets_together
         for first in range(0, len(octets), together):
             batch = octets[first : first + together]
-            weights = ready if ready and not first else self.decoded(decoders, batch)
+            weights = self.decoded(decoders, batch)
             for start in range(0, len(accumulators[0]), _TOKEN_TILES_TOGETHER):
                 columns = range(len(accumulators[0]))[start : start + _TOKEN_TILES_TOGETHER]
                 tokens = [self.b_tiles(x, batch, j * self.tile.n, lane) for j in columns]

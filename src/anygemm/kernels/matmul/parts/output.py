@@ -1,23 +1,23 @@
 """Writing results: bias, activation, residual, and narrowing to the output's type."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from anygemm.core.caps import Caps
 from anygemm.core.ops.matmul import Dense, FloatType, Matmul
 from anygemm.kernels.matmul.parts.activations import read_element
 from anygemm.kernels.matmul.parts.batch import BatchPlace
+from anygemm.kernels.matmul.parts.functions import ACTIVATIONS
 from anygemm.lang import (
     Builder,
     Value,
-    exp,
+    Var,
     f16,
     f16x2,
     f32,
     f32x4,
     fma,
     minimum,
-    select,
     typed,
     u32,
     u32x2,
@@ -25,31 +25,6 @@ from anygemm.lang import (
     when,
 )
 from anygemm.lang.halves import narrow, narrow_pair
-
-
-def _sigmoid(x: Value) -> Value:
-    decay = exp(-abs(x))  # never overflows
-    return select(x < 0.0, decay, 1.0) / (decay + 1.0)
-
-
-def _gelu(x: Value) -> Value:
-    """x Φ(x), with erfc by Abramowitz and Stegun's 7.1.26, whose error is under 1.5e-7."""
-    z = abs(x) * 0.5**0.5
-    t = typed(1.0, f32) / fma(z, 0.3275911, 1.0)
-    series = typed(1.061405429, f32)
-    for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
-        series = fma(series, t, coefficient)
-    tail = series * t * exp(-(z * z)) * 0.5
-    return x * select(x < 0.0, tail, 1.0 - tail)
-
-
-ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
-    "relu": lambda x: select(x < 0.0, 0.0, x),
-    "gelu": _gelu,
-    "gelu_tanh": lambda x: x * _sigmoid(x * fma(x * x, 0.0713548163, 1.5957691216)),
-    "silu": lambda x: x * _sigmoid(x),
-    "sigmoid": _sigmoid,
-}
 
 
 @dataclass(frozen=True)
@@ -68,6 +43,8 @@ class Output:
     """A token's results are contiguous, but each token's fours start at another row."""
     residual: FloatType | None = None
     residual_first: bool = False
+    residual_in_fours: bool = False
+    """It is f32, and four of it are one aligned load wherever four results are one store."""
 
     @staticmethod
     def of(problem: Matmul, caps: Caps, in_fours: bool = False) -> "Output":
@@ -100,19 +77,42 @@ class OutputWriter:
         self._start = self._batch.start("y") + self._batch.split * b.param("y_split_stride")
         self._strides = b.param("y_row_stride"), b.param("y_column_stride")
 
-    def write(self, token: Value, row: Value, total: Value) -> None:
+    def fetch_residual(self, token: Value, row: Value, tokens: int, rows: int) -> Value | None:
+        """Start loading an invocation's own element of the block from there, if each has one."""
+        if not self._residual or tokens * rows > self._b.program.invocations:
+            return None
+        down, across = divmod(self._b.invocation, rows)
+        token, row, held = token + down, row + across, Var(typed(0.0, f32))
+        with when((down < tokens) & (token < self._tokens) & (row < self._rows)):
+            held.value = self._read_residual(token, row)
+        return held.value
+
+    def fetch_four_residuals(self, token: Value, row: Value) -> Value | None:
+        """Start loading them for `write_four`, if they lie in fours."""
+        if not (self._residual and self._spec.residual_in_fours):
+            return None
+        held = Var(typed(0.0, f32x4))
+        # Not clamped: the residual may be y, whose other elements are being written.
+        with when((token < self._tokens) & (row < self._rows)):
+            at = self._batch.start("residual") + token * self._b.param("residual_row_stride") + row
+            held.value = self._residual.view(f32x4)[at >> 2]
+        return held.value
+
+    def write(self, token: Value, row: Value, total: Value, residual: Value | None = None) -> None:
         """Finish and store the sum for a token and a row of the weight, if they exist."""
         with when((token < self._tokens) & (row < self._rows)):
-            result = self._finished(token, row, total)
+            result = self._finished(token, row, total, residual)
             self._store(self._start + token * self._strides[0] + row * self._strides[1], result)
 
-    def write_four(self, token: Value, row: Value, totals: Sequence[Value]) -> None:
+    def write_four(
+        self, token: Value, row: Value, totals: Sequence[Value], residuals: Value | None = None
+    ) -> None:
         """The same for four rows, from a multiple of four."""
         if not self.in_fours:
             for i, total in enumerate(totals):
                 self.write(token, row + i, total)
         else:
-            self.write_aligned(token, row, totals)
+            self.write_aligned(token, row, totals, residuals)
 
     def fours_among(self, token: Value, row: Value, count: int) -> tuple[Value, Value]:
         """Where whole, aligned fours start and stop among `count` rows, counted from `row`."""
@@ -120,10 +120,17 @@ class OutputWriter:
         present = minimum(self._rows - minimum(row, self._rows), count)
         return first, first + (present - minimum(first, present)) // 4 * 4
 
-    def write_aligned(self, token: Value, row: Value, totals: Sequence[Value]) -> None:
+    def write_aligned(
+        self, token: Value, row: Value, totals: Sequence[Value], residuals: Value | None = None
+    ) -> None:
         """Four rows in one store, which must be aligned."""
+        if residuals is None:
+            residuals = self.fetch_four_residuals(token, row)
         with when((token < self._tokens) & (row < self._rows)):
-            results = [self._finished(token, row + i, total) for i, total in enumerate(totals)]
+            results = [
+                self._finished(token, row + i, total, None if residuals is None else residuals[i])
+                for i, total in enumerate(totals)
+            ]
             at = self._start + token * self._strides[0] + row >> 2
             if self._spec.dtype == "f32":
                 self._y.view(f32x4)[at] = vector(results)
@@ -132,7 +139,7 @@ class OutputWriter:
                 words = [narrow_pair(results[i], results[i + 1], native) for i in (0, 2)]
                 self._y.view(u32x2)[at] = vector(words)
 
-    def _finished(self, token: Value, row: Value, total: Value) -> Value:
+    def _finished(self, token: Value, row: Value, total: Value, residual: Value | None) -> Value:
         b, spec = self._b, self._spec
         if spec.dense:
             total *= b.param("alpha").bitcast(f32)
@@ -143,12 +150,17 @@ class OutputWriter:
             added = read_element(b, self._bias, spec.bias, at)
             total = fma(added, b.param("beta").bitcast(f32), total) if spec.dense else total + added
         activated = ACTIVATIONS[spec.activation] if spec.activation else lambda value: value
-        if not (self._residual and spec.residual):
+        if not spec.residual:
             return activated(total)
-        at = self._batch.start("residual") + token * b.param("residual_row_stride")
-        at += row * b.param("residual_column_stride")
-        residual = read_element(b, self._residual, spec.residual, at)
+        if residual is None:
+            residual = self._read_residual(token, row)
         return activated(total + residual) if spec.residual_first else activated(total) + residual
+
+    def _read_residual(self, token: Value, row: Value) -> Value:
+        assert self._residual and self._spec.residual
+        at = self._batch.start("residual") + token * self._b.param("residual_row_stride")
+        at += row * self._b.param("residual_column_stride")
+        return read_element(self._b, self._residual, self._spec.residual, at)
 
     def _store(self, at: Value, result: Value) -> None:
         if self._spec.dtype == "f32":

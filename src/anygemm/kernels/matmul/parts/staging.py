@@ -5,7 +5,7 @@ from contextlib import nullcontext
 
 from anygemm.kernels.matmul.parts.prepared import PreparedReader
 from anygemm.kernels.matmul.parts.weights import KRange, KTile
-from anygemm.lang import Index, Memory, Value, Var, minimum, when
+from anygemm.lang import Builder, Index, Memory, Value, Var, barrier, minimum, when
 
 
 def steps_of(octets: int) -> list[range]:
@@ -58,3 +58,37 @@ class Stager:
         for item, held in zip(self._items, self._held, strict=True):
             with nullcontext() if self._even else when(item < self.size):
                 shared[(place(item) if place else item) + start] = held.value
+
+
+class DoubleBuffer:
+    """Steps take turns in two halves of `shared`, so that each needs one barrier.
+
+    With `early` 1, a step is stored during the one before it.
+    """
+
+    def __init__(
+        self, b: Builder, x: PreparedReader, shared: Memory, k_tiles: KRange, early: int
+    ) -> None:
+        self._order, self._shared, self._early = x.order, shared, early
+        self.steps, threads = steps_of(len(x.order.format.octets)), b.program.invocations
+        self._stager = first = Stager(x, b.invocation, threads, k_tiles)
+        self._start: Index = 0
+        if early:
+            self._stager = Stager(x, b.invocation, threads, k_tiles, 1)
+            first.store(shared, (k_tiles.first & 1) * first.size if len(self.steps) % 2 else 0)
+
+    def stage(self, k_tile: KTile, step: int) -> None:
+        """Make a step the one that `read` gives."""
+        self._start = buffer_of(k_tile, step, len(self.steps)) * self._stager.size
+        if not self._early:
+            self._stager.store(self._shared, self._start)
+        barrier()
+        if self._early:
+            self._stager.store(self._shared, self._stager.size - self._start)
+
+    def prefetch(self, k_tile: KTile, step: int) -> None:
+        """Start loading what the step after this one stores."""
+        self._stager.fetch(k_tile, step + 1 + self._early)
+
+    def read(self, octet: int, token: Index, lane: Index) -> Value:
+        return self._shared[self._order.within_k_tile(octet % 2, token, lane) + self._start]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from anygemm.kernels.matmul.parts.output import OutputWriter
 from anygemm.lang import Builder, Matrix, Memory, Value, barrier, f32x4, loop, minimum, select, when
@@ -47,12 +48,30 @@ class StripWriter:
         self._y, self._shared, self._strip, self._finish = y, shared, strip, finish
         self._lane, self._start, self._stride = b.lane, b.subgroup * strip.size, strip.rows // 4 + 1
 
-    def write(self, tiles: Mapping[int, Matrix], token: Value, row: Value, by_row: bool) -> None:
-        """`tiles` are by their first row in the strip; `by_row` if their own rows are those."""
+    def _places(self) -> list[tuple[Value, Value]]:
+        """The token and quad of each four that this lane writes."""
         strip, quads = self._strip, self._strip.rows // 4
-        places = [
+        return [
             divmod(self._lane + at, quads) for at in range(0, strip.tokens * quads, strip.lanes)
         ]
+
+    def fetch_residuals(self, token: Value, row: Value) -> list[Value | None]:
+        """Start loading a strip's, for a later `write`."""
+        return [
+            self._y.fetch_four_residuals(token + down, row + quad * 4)
+            for down, quad in self._places()
+        ]
+
+    def write(
+        self,
+        tiles: Mapping[int, Matrix],
+        token: Value,
+        row: Value,
+        by_row: bool,
+        residuals: Sequence[Value | None] = (),
+    ) -> None:
+        """`tiles` are by their first row in the strip; `by_row` if their own rows are those."""
+        places = self._places()
         finishers = [self._finish(token + down, row + quad * 4) for down, quad in places]
         barrier()
         for first, tile in tiles.items():
@@ -66,9 +85,9 @@ class StripWriter:
             return self._write_singly(token, row)
         # All are read before the first branch, so that their latencies overlap.
         fours = [self._four(*place) for place in places]
-        for (down, quad), four, finish in zip(places, fours, finishers, strict=True):
+        for (down, quad), four, finish, added in zip_longest(places, fours, finishers, residuals):
             totals = [finish(i, total) for i, total in enumerate(four)]
-            self._y.write_four(token + down, row + quad * 4, totals)
+            self._y.write_four(token + down, row + quad * 4, totals, added)
 
     def _four(self, token: Value, quad: Value) -> Sequence[Value]:
         return list(self._shared[self._start + token * self._stride + quad].bitcast(f32x4))

@@ -5,26 +5,32 @@ decoded once and only x passes through shared memory: two buffers, one barrier a
 cooperative matrices with a probed element order, and wins for many tokens.
 """
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
 
-from anygemm.kernels.matmul.base import MatrixKernel, Operands
+from anygemm.kernels.matmul.base import PREFETCH, SWITCH, MatrixKernel, Operands
 from anygemm.kernels.matmul.parts.fragments import Fragments, order_refusal, zero_accumulators
 from anygemm.kernels.matmul.parts.output import OutputWriter
 from anygemm.kernels.matmul.parts.prepared import PreparedReader
 from anygemm.kernels.matmul.parts.scaling import unscale_apart
-from anygemm.kernels.matmul.parts.staging import Stager, buffer_of, steps_of
+from anygemm.kernels.matmul.parts.staging import DoubleBuffer
 from anygemm.kernels.matmul.parts.strips import Strip, StripWriter
 from anygemm.kernels.matmul.parts.weights import KRange, WeightReader, WeightStream
-from anygemm.lang import Builder, Index, Value, barrier, u32x4
+from anygemm.lang import Builder, Matrix, Value, Var, u32x4
+
+_HELD_RESIDUALS = 32  # for each lane, in the registers that the main loop has left
 
 
 @dataclass(frozen=True)
 class Direct(MatrixKernel):
     name = "direct"
+    ranges: ClassVar = {"ahead": PREFETCH, "early": SWITCH}
+    retired = ("decodes_first",)
     ahead: int = 2  # octets of prefetch for the weights
     early: int = 0  # 1 stores x a step ahead, which takes that off the way to the barrier
-    decodes_first: int = 0  # 1 decodes a step's first weights before its barrier, in more registers
 
     @property
     def lanes(self) -> int:
@@ -49,41 +55,51 @@ class Direct(MatrixKernel):
         y = OutputWriter(b, operands.y)
         own_rows, lane = self.block_n // self.subgroups, b.lane
         first_row = b.workgroup[1] * self.block_n + b.subgroup * own_rows
-        row_tiles, steps = own_rows // self.tile.m, steps_of(len(w.format.octets))
-
-        k_tiles = KRange.of_split(b)
+        row_tiles, k_tiles = own_rows // self.tile.m, KRange.of_split(b)
         rows, side = fragments.rows(lane, first_row, row_tiles), fragments.lane_in_row(lane)
-        stream = WeightStream(w, rows, self.lanes, side, k_tiles, prefetch=self.ahead, rescale=True)
-        stager = Stager(x, b.invocation, self.invocations, k_tiles)
-        staged = b.shared("staged", u32x4, self.shared_bytes // 16)
-        if self.early:
-            first, stager = stager, Stager(x, b.invocation, self.invocations, k_tiles, 1)
-            first.store(staged, (k_tiles.first & 1) * stager.size if len(steps) % 2 else 0)
+
+        weights = WeightStream(
+            w, rows, self.lanes, side, k_tiles, prefetch=self.ahead, rescale=True
+        )
+        shared = b.shared("staged", u32x4, self.shared_bytes // 16)
+        tokens = DoubleBuffer(b, x, shared, k_tiles, self.early)
         accumulators = zero_accumulators(self.tile, row_tiles, self.block_m // self.tile.n)
-        with stream.each_k_tile() as k_tile:
-            for step, octets in enumerate(steps):
-                start = buffer_of(k_tile, step, len(steps)) * stager.size
-
-                def read(octet: int, token: Index, holder: Index, start: Index = start) -> Value:
-                    return staged[order.within_k_tile(octet % 2, token, holder) + start]
-
-                ready = None
-                if self.decodes_first and self.ahead >= 2:
-                    ready = fragments.decoded(k_tile.decoders, octets[: fragments.octets_together])
-                if not self.early:
-                    stager.store(staged, start)
-                barrier()
-                if self.early:
-                    stager.store(staged, stager.size - start)
-                stager.fetch(k_tile, step + 1 + self.early)
+        with weights.each_k_tile() as k_tile:
+            for step, octets in enumerate(tokens.steps):
+                tokens.stage(k_tile, step)
+                tokens.prefetch(k_tile, step)
                 k_tile.fetch(octets)
-                fragments.multiply(accumulators, k_tile.decoders, read, octets, lane, ready)
+                fragments.multiply(accumulators, k_tile.decoders, tokens.read, octets, lane)
 
-        def finisher(token: Value, row: Value) -> Callable[[int, Value], Value]:
-            of_rows, of_token = w.exponent_word(row), x.exponent(token)
-            return lambda i, total: unscale_apart(total, w.exponent_in(of_rows, row + i), of_token)
+        writer = StripWriter(b, y, shared, self._strip, partial(_unscaler, w, x))
+        self._write(writer, accumulators, x.first_token, first_row, operands.y.residual_in_fours)
 
-        writer = StripWriter(b, y, staged, self._strip, finisher)
+    def _write(
+        self,
+        writer: StripWriter,
+        accumulators: list[list[Var[Matrix]]],
+        first_token: Value,
+        first_row: Value,
+        prefetches: bool,
+    ) -> None:
+        """A tile of tokens at a time, with the residuals of the next few already on their way."""
+        strip, residuals = self._strip, deque[Sequence[Value | None]]()
+        unfetched = deque(range(0, self.block_m if prefetches else 0, strip.tokens))
+        depth = max(_HELD_RESIDUALS * strip.lanes // (strip.tokens * strip.rows), 1)
         for j, column in enumerate(zip(*accumulators, strict=True)):
+            while unfetched and len(residuals) < depth:
+                residuals.append(
+                    writer.fetch_residuals(first_token + unfetched.popleft(), first_row)
+                )
             tiles = {i * self.tile.m: total.value for i, total in enumerate(column)}
-            writer.write(tiles, x.first_token + j * self.tile.n, first_row, by_row=True)
+            own = residuals.popleft() if residuals else ()
+            writer.write(
+                tiles, first_token + j * strip.tokens, first_row, by_row=True, residuals=own
+            )
+
+
+def _unscaler(
+    w: WeightReader, x: PreparedReader, token: Value, row: Value
+) -> Callable[[int, Value], Value]:
+    of_rows, of_token = w.exponent_word(row), x.exponent(token)
+    return lambda i, total: unscale_apart(total, w.exponent_in(of_rows, row + i), of_token)

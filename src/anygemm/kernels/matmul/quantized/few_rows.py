@@ -6,15 +6,21 @@ into fragments. It needs cooperative matrices with a probed element order.
 """
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from anygemm.formats.base import Format
-from anygemm.kernels.matmul.base import MatrixKernel, Operands
-from anygemm.kernels.matmul.parts.fragments import Fragments, order_refusal, zero_accumulators
+from anygemm.kernels.matmul.base import PREFETCH, MatrixKernel, Operands
+from anygemm.kernels.matmul.parts.fragments import (
+    Fragments,
+    OctetSource,
+    order_refusal,
+    zero_accumulators,
+)
 from anygemm.kernels.matmul.parts.output import OutputWriter
 from anygemm.kernels.matmul.parts.prepared import PreparedOrder, PreparedReader
 from anygemm.kernels.matmul.parts.scaling import unscale_apart
 from anygemm.kernels.matmul.parts.weights import KRange, WeightReader, WeightStream
-from anygemm.lang import Builder, Index, Value, barrier, f32, loop, minimum, when
+from anygemm.lang import Builder, Value, barrier, f32, loop, minimum, when
 
 _ONE_ROUND_BYTES = 36 << 10  # above this the sums meet one tile of tokens at a time
 
@@ -22,6 +28,7 @@ _ONE_ROUND_BYTES = 36 << 10  # above this the sums meet one tile of tokens at a 
 @dataclass(frozen=True)
 class FewRows(MatrixKernel):
     name = "few_rows"
+    ranges: ClassVar = {"ahead": PREFETCH}
     ahead: int = 0  # octets of prefetch for the weights
     row_groups: int = 1  # sets of subgroups, each with its share of the rows
 
@@ -73,16 +80,11 @@ class FewRows(MatrixKernel):
         stream = WeightStream(w, rows, self.lanes, side, k_tiles, prefetch=self.ahead, rescale=True)
         accumulators = zero_accumulators(self.tile, row_tiles, self.block_m // self.tile.n)
         last_token = x.last_token - x.first_token  # absent tokens repeat it, which saves traffic
+        residual = y.fetch_residual(x.first_token, first_row, self._round_tokens, self.block_n)
         with stream.each_k_tile() as k_tile:
-            start = x.k_tile_start(k_tile.index)
-
-            def read(octet: int, token: Index, holder: Index) -> Value:
-                return x.octets[
-                    start + order.within_k_tile(octet, minimum(last_token, token), holder)
-                ]
-
+            tokens = _source(x, k_tile.index, last_token)
             k_tile.fetch_all()
-            fragments.multiply(accumulators, k_tile.decoders, read, octets, lane)
+            fragments.multiply(accumulators, k_tile.decoders, tokens, octets, lane)
 
         down, across = fragments.sum_origin(lane)
         own, part = list(fragments.own_accumulators(accumulators)), k_tiles.first % self.k_groups
@@ -112,6 +114,12 @@ class FewRows(MatrixKernel):
                 line, column = divmod(at, self.block_n)
                 place = line * self._line + column
                 others = (partial[place + group * size] for group in range(1, self.k_groups))
-                y.write(
-                    x.first_token + first + line, first_row + column, sum(others, partial[place])
-                )
+                where = x.first_token + first + line, first_row + column
+                y.write(*where, sum(others, partial[place]), None if first else residual)
+
+
+def _source(x: PreparedReader, k_tile: Value, last_token: Value) -> OctetSource:
+    start, within = x.k_tile_start(k_tile), x.order.within_k_tile
+    return lambda octet, token, lane: x.octets[
+        start + within(octet, minimum(last_token, token), lane)
+    ]

@@ -11,11 +11,12 @@ from typing import ClassVar
 
 from anygemm.formats.base import Format
 from anygemm.formats.quads import Scale, Scaled
-from anygemm.kernels.matmul.base import Kernel, Operands
+from anygemm.kernels.matmul.base import PREFETCH, Kernel, Operands
 from anygemm.kernels.matmul.parts.activations import InputReader
+from anygemm.kernels.matmul.parts.norm import RunningNorm
 from anygemm.kernels.matmul.parts.output import OutputWriter
 from anygemm.kernels.matmul.parts.weights import KRange, KTile, WeightReader, WeightStream
-from anygemm.lang import Builder, Operand, Value, Var, barrier, f32, fma, loop, minimum, typed
+from anygemm.lang import Builder, Operand, Value, Var, barrier, f32, fma, loop, minimum, typed, when
 
 _MOST_SHARING = 32.0  # the most weights that share an offset
 _Group = tuple[Var[Value], Scale, int]  # the sum it goes to, its scale and its codes' unit
@@ -27,6 +28,7 @@ RunAdder = Callable[[Sequence[Sequence[Var[Value]]], KTile], None]
 class MatVec(Kernel):
     name = "matvec"
     is_plain = True
+    ranges: ClassVar = {"ahead": PREFETCH}
     gain: ClassVar[float] = 1.0  # of what its adder sums
     rows: int  # for each invocation
     k_groups: int  # K tiles in work at once
@@ -48,17 +50,33 @@ class MatVec(Kernel):
     def shared_bytes(self) -> int:
         return 4 * self.invocations * self.rows * self.block_m
 
+    @property
+    def rows_sharing_x(self) -> int:
+        return self.rows
+
+    @property
+    def norm_bytes(self) -> int:
+        return 4 * self.lanes * self.k_groups * self.block_m
+
     def fault(self) -> str | None:
         return "rows must divide block_n" if self.block_n % self.rows else None
 
-    def adder(self, b: Builder, operands: Operands) -> RunAdder:
+    def adder(self, b: Builder, operands: Operands) -> tuple[RunAdder, RunningNorm | None]:
         assert operands.x is not None
         x = InputReader(b, operands.x)
         x_rows = [x.row(b.workgroup[0] * self.block_m + token) for token in range(self.block_m)]
-        return partial(_add_run, operands.packing.format, x, x_rows)
+        parts, tokens = self.lanes * self.k_groups, self.block_m
+        norm = RunningNorm(b, x, tokens, parts, own=tokens) if x.has_norm else None
+
+        def read(k: Value, further: int) -> list[list[Value]]:
+            if norm:
+                return [norm.octet(row, k, further, i, inside=True) for i, row in enumerate(x_rows)]
+            return [x.octet(row, k, further, inside=True) for row in x_rows]
+
+        return partial(_add_run, operands.packing.format, read), norm
 
     def trace(self, b: Builder, operands: Operands) -> None:
-        w, add_run = WeightReader(b, operands.packing), self.adder(b, operands)
+        w, (add_run, norm) = WeightReader(b, operands.packing), self.adder(b, operands)
         y = OutputWriter(b, operands.y)
         first_token, first_row = b.workgroup[0] * self.block_m, b.workgroup[1] * self.block_n
         # Neighbours take neighbouring rows: they then read the same x, in one access.
@@ -73,6 +91,7 @@ class MatVec(Kernel):
         rows = [first_row + row for row in own_rows]
         stream = WeightStream(w, rows, self.lanes, lane, k_tiles, prefetch=self.ahead)
         accumulators = [[Var(typed(0.0, f32)) for _ in range(self.block_m)] for _ in rows]
+        residual = y.fetch_residual(first_token, first_row, self.block_m, self.block_n)
         with stream.each_k_tile() as k_tile:
             k_tile.fetch_all(together=not self.ahead)
             add_run(accumulators, k_tile)
@@ -83,18 +102,22 @@ class MatVec(Kernel):
             for token, total in enumerate(row_accumulators):
                 part = group * self.lanes + lane
                 shared[part * outputs + token * self.block_n + row] = total.value
+        if norm:
+            with when(row_lane.eq(0)):
+                for token in range(self.block_m):
+                    norm.share(group * self.lanes + lane, token, norm.squares(token))
         barrier()
         with loop(b.invocation, outputs, self.invocations) as at:
             result = sum((shared[at + part * outputs] for part in range(1, parts)), shared[at])
+            where = first_token + at // self.block_n, first_row + at % self.block_n
             y.write(
-                first_token + at // self.block_n, first_row + at % self.block_n, result * self.gain
+                *where, result * (norm.scale(at // self.block_n) if norm else self.gain), residual
             )
 
 
 def _add_run(
     format: Format,
-    x: InputReader,
-    x_rows: Sequence[Value],
+    read: Callable[[Value, int], list[list[Value]]],
     accumulators: Sequence[Sequence[Var[Value]]],
     k_tile: KTile,
 ) -> None:
@@ -106,7 +129,7 @@ def _add_run(
     dots: dict[_Group, Value] = {}
     x_sums: dict[_Group, Value] = {}  # alike for all rows: drivers merge them
     for octet, further in enumerate(octets):
-        xs = [x.octet(row, first_k, further, inside=True) for row in x_rows]
+        xs = read(first_k, further)
         for row_accumulators, decoder in zip(accumulators, k_tile.decoders, strict=True):
             for half, quad in enumerate(decoder.quads(octet)):
                 numbers = (

@@ -21,7 +21,7 @@ from anygemm.lang import Builder, Value, Var, f32, fma
 class MatVecInt8(Int8Kernel, MatVec):
     name, gain = "matvec_int8", GAIN
 
-    def adder(self, b: Builder, operands: Operands) -> RunAdder:
+    def adder(self, b: Builder, operands: Operands) -> tuple[RunAdder, None]:
         order = self.prepared(operands.packing.format)
         x, runs = SliceReader(b, order), len(order.format.run_starts)
 
@@ -39,4 +39,4 @@ class MatVecInt8(Int8Kernel, MatVec):
                             total = row_accumulators[token]
                             total.value = fma(term, scale.bitcast(f32), total.value)
 
-        return add_run
+        return add_run, None

@@ -8,11 +8,13 @@ rest. It needs cooperative matrices in which a lane holds one column of B.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from anygemm.formats.base import Format
-from anygemm.kernels.matmul.base import MatrixKernel, Operands
+from anygemm.kernels.matmul.base import PREFETCH, SWITCH, MatrixKernel, Operands
 from anygemm.kernels.matmul.parts.activations import InputReader
 from anygemm.kernels.matmul.parts.fragments import Fragments, matrix_types, order_refusal
+from anygemm.kernels.matmul.parts.norm import RunningNorm
 from anygemm.kernels.matmul.parts.output import OutputWriter
 from anygemm.kernels.matmul.parts.prepared import narrow_octet
 from anygemm.kernels.matmul.parts.scaling import (
@@ -46,6 +48,7 @@ from anygemm.lang.tables import weigh_bits
 @dataclass(frozen=True)
 class OnePass(MatrixKernel):
     name = "one_pass"
+    ranges: ClassVar = {"ahead": PREFETCH, "together": SWITCH}
     row_groups: int = 1  # sets of subgroups, each with its share of the rows
     ahead: int = 0  # octets of prefetch for the weights
     together: int = 0  # 1 has a K tile wait for memory only once, in more registers
@@ -61,6 +64,14 @@ class OnePass(MatrixKernel):
     @property
     def shared_bytes(self) -> int:
         return 4 * self.k_groups * self.block_m * self.block_n
+
+    @property
+    def rows_sharing_x(self) -> int:
+        return self.block_n // self.row_groups
+
+    @property
+    def norm_bytes(self) -> int:
+        return 4 * self.k_groups * self.block_m
 
     def prepared(self, format: Format) -> None:
         return None
@@ -92,9 +103,11 @@ class OnePass(MatrixKernel):
         stream = WeightStream(w, rows, self.lanes, side, k_tiles, prefetch=self.ahead, rescale=True)
         x_row = x.row(first_token + columns.own // columns.parts % self.block_m)
         accumulators = _Accumulators(columns, row_tiles)
+        residual = y.fetch_residual(first_token, first_row, self.block_m, self.block_n)
+        norm = RunningNorm(b, x, self.block_m, self.k_groups) if x.has_norm else None
         with stream.each_k_tile() as k_tile:
             k_tile.fetch_all(together=bool(self.together))
-            octets = columns.read(x, x_row, k_tile.index)
+            octets = columns.read(x, x_row, k_tile.index, norm)
             factor = accumulators.make_room_for(octets)
             words = [narrow_octet(octet, factor) for octet in octets]
             for part in range(columns.parts):
@@ -107,11 +120,16 @@ class OnePass(MatrixKernel):
             leads = (column % columns.parts).eq(0) & (token < self.block_m)
             with when(leads & fragments.is_owner(lane)):
                 partial[k_group * outputs + token * self.block_n + top + row] = result
+        if norm:
+            squares, token = columns.token_sum(norm.squares()), columns.own // columns.parts
+            with when(columns.leads_token & (token < self.block_m) & top.eq(0)):
+                norm.share(k_group, token, squares)
         barrier()
         with loop(b.invocation, outputs, self.invocations) as at:
             others = (partial[at + group * outputs] for group in range(1, self.k_groups))
             token, row = first_token + at // self.block_n, first_row + at % self.block_n
-            y.write(token, row, sum(others, partial[at]))
+            total = sum(others, partial[at])
+            y.write(token, row, total * norm.scale(at // self.block_n) if norm else total, residual)
 
 
 class _Columns:
@@ -135,14 +153,17 @@ class _Columns:
         mask, wanted = sum(self._part_bits), weigh_bits(part, self._part_bits)
         return [octet for octet in range(len(self._format.octets)) if octet & mask == wanted]
 
-    def read(self, x: InputReader, row: Value, k_tile: Value) -> list[list[Value]]:
+    def read(
+        self, x: InputReader, row: Value, k_tile: Value, norm: RunningNorm | None
+    ) -> list[list[Value]]:
         """This lane's part of its run of x, by octet."""
         format, lanes = self._format, self.fragments.lanes
         place = RunPlace.of(format, k_tile, lanes, self.fragments.lane_in_column(self.lane))
         steps = [format.octets[bit] for bit in self._part_bits]
         k = place.first_k(format) + weigh_bits(self.own, steps)
         whole = lanes <= len(format.run_starts)  # no K tile ends past the last block
-        return [x.octet(row, k, format.octets[octet], inside=whole) for octet in self.octets(0)]
+        read = norm.octet if norm else x.octet
+        return [read(row, k, format.octets[octet], inside=whole) for octet in self.octets(0)]
 
     def column_sum(self, value: Value) -> Value:
         """Over the lanes that share this lane's column."""
@@ -150,6 +171,19 @@ class _Columns:
             if k:
                 value += subgroup_shuffle(value, self.lane ^ 1 << bit)
         return value
+
+    def token_sum(self, value: Value) -> Value:
+        """Over the lanes that hold this lane's token."""
+        for bit, (k, column) in enumerate(self._steps):
+            if k or 0 < column < self.parts:
+                value += subgroup_shuffle(value, self.lane ^ 1 << bit)
+        return value
+
+    @property
+    def leads_token(self) -> Value:
+        """True in one of those lanes."""
+        within = sum(1 << bit for bit, (_, column) in enumerate(self._steps) if column < self.parts)
+        return (self.lane & within).eq(0)
 
     def fetch(self, value: Value, column: Index) -> Value:
         """`value` as the lanes of a column have it."""

@@ -1,14 +1,14 @@
 """`prepare`: the pre-pass that scales each token into f16's range and reorders it for a kernel.
 
 A workgroup takes one part of a token. It keeps as much in registers as it can between finding the
-largest magnitude and converting, since for few tokens the time is all latency.
+largest magnitude and converting, since for few tokens the time is all latency. It also applies
+the product's prologue.
 """
 
 from dataclasses import dataclass
 from functools import reduce
 
-from anygemm.kernels.matmul.parts.activations import Input, InputReader
-from anygemm.kernels.matmul.parts.output import ACTIVATIONS
+from anygemm.kernels.matmul.parts.activations import Input, InputReader, add_squares
 from anygemm.kernels.matmul.parts.prepared import PreparedOrder, narrow_octet
 from anygemm.kernels.matmul.parts.scaling import exponent_for, factor_of, magnitude_bits
 from anygemm.lang import (
@@ -17,14 +17,20 @@ from anygemm.lang import (
     Value,
     Var,
     barrier,
+    f32,
     loop,
     maximum,
     minimum,
+    select,
+    subgroup_add,
     subgroup_max,
+    typed,
     u32,
     u32x4,
     when,
 )
+
+SQUARED_TOGETHER = 2  # octets for each invocation
 
 
 @dataclass(frozen=True)
@@ -36,8 +42,6 @@ class Prepare:
     subgroup_size: int
     subgroups: int  # at most `subgroup_size`
     held: int  # octets for each invocation
-    gated: bool = False
-    """A row of x is K gates and then K more values, and what counts is silu(gate) × value."""
 
     def grid(self, tokens: int, k_tiles: int) -> tuple[int, int, int]:
         return tokens, self.order.parts, 1
@@ -57,22 +61,34 @@ class Prepare:
                 k_tile, octet, lane = order.place(item)
                 return k_tile * order.parts + part, octet, lane
 
-            def read(item: Value) -> list[Value]:
+            def read(item: Value, squares: Var[Value] | None = None) -> list[Value]:
                 k = order.first_k(*place(item))
-                if not self.gated:
-                    return x.octet(row, k)
-                pairs = zip(x.octet(row, k), x.octet(x.row(token, b.param("k")), k), strict=True)
-                return [ACTIVATIONS["silu"](gate) * up for gate, up in pairs]
+                values = x.octet(row, k)
+                if not x.has_norm:
+                    return values
+                if squares and order.parts == 1:
+                    squares.value = add_squares(values, squares.value)
+                return x.weighted(values, k)
 
             def write(item: Value, values: list[Value]) -> None:
+                values = values if scale is None else [value * scale for value in values]
                 prepared[order.at(token, k_tiles, *place(item))] = narrow_octet(values, factor)
 
             items = [b.invocation + i * threads for i in range(self.held)]
-            held, rest = [read(item) for item in items], b.invocation + self.held * threads
+            squares = Var(typed(0.0, f32)) if x.has_norm else None
+            held, rest = [read(item, squares) for item in items], b.invocation + self.held * threads
+            if squares and order.parts > 1:  # every part sums the whole row
+                squares.value = x.share_of_squares(row, SQUARED_TOGETHER)
             largest = Var(_largest([value for values in held for value in values]))
             with loop(rest, count, threads) as item:
-                largest.value = maximum(largest.value, _largest(read(item)))
-            exponent = exponent_for(self._workgroup_max(b, largest.value))
+                largest.value = maximum(largest.value, _largest(read(item, squares)))
+            bound, total = self._over_workgroup(
+                b, largest.value, squares.value if squares else None
+            )
+            scale = None if total is None else x.norm_scale(total)
+            if scale is not None:
+                bound = magnitude_bits(bound.bitcast(f32) * scale)
+            exponent = exponent_for(bound)
             factor = factor_of(exponent)
 
             for item, values in zip(items, held, strict=True):
@@ -84,15 +100,23 @@ class Prepare:
                 prepared.view(u32)[b.param("x_scales") + token * order.parts + part] = exponent
         return b.program
 
-    def _workgroup_max(self, b: Builder, own: Value) -> Value:
-        of_subgroup = subgroup_max(own)
+    def _over_workgroup(
+        self, b: Builder, largest: Value, total: Value | None
+    ) -> tuple[Value, Value | None]:
+        """The maximum of the one and the sum of the other, behind one barrier."""
+        largest, total = subgroup_max(largest), None if total is None else subgroup_add(total)
         if self.subgroups == 1:
-            return of_subgroup
+            return largest, total
         maxima = b.shared("maxima", u32, self.subgroups)
+        sums = None if total is None else b.shared("sums", f32, self.subgroups)
         with when(b.lane.eq(0)):
-            maxima[b.subgroup] = of_subgroup
+            maxima[b.subgroup] = largest
+            if sums and total is not None:
+                sums[b.subgroup] = total
         barrier()
-        return subgroup_max(maxima[minimum(b.lane, self.subgroups - 1)])
+        own = minimum(b.lane, self.subgroups - 1)
+        total = subgroup_add(select(b.lane < self.subgroups, sums[own], 0.0)) if sums else None
+        return subgroup_max(maxima[own]), total
 
 
 def _largest(values: list[Value]) -> Value:

@@ -7,7 +7,20 @@ from anygemm.kernels.matmul.parts.activations import Input, InputReader
 from anygemm.kernels.matmul.parts.scaling import factor_of, magnitude_bits
 from anygemm.kernels.matmul.parts.weights import RunPlace
 from anygemm.kernels.matmul.quantized.slices import LARGEST_BYTE, SliceOrder
-from anygemm.lang import Builder, Program, Value, f32, fma, maximum, typed, u32, u32x4, vector, when
+from anygemm.lang import (
+    Builder,
+    Program,
+    Value,
+    barrier,
+    f32,
+    fma,
+    maximum,
+    typed,
+    u32,
+    u32x4,
+    vector,
+    when,
+)
 from anygemm.lang.tables import lookup
 
 _INVOCATIONS = 64
@@ -16,7 +29,7 @@ _ROUNDER = 1.5 * 2.0**23  # added to a small number, it leaves the nearest integ
 
 @dataclass(frozen=True)
 class PrepareInt8:
-    """An invocation takes a slice."""
+    """An invocation takes a slice. For a norm, every workgroup sums its whole row's squares."""
 
     name = "prepare_int8"
     x: Input
@@ -34,13 +47,13 @@ class PrepareInt8:
             number = b.workgroup[1] * _INVOCATIONS + b.invocation
             run, which = divmod(number, len(order.octets))
             first_k = RunPlace.of(format, run, 1, 0).first_k(format)
-            values = [
-                value
-                for alike in zip(*order.octets, strict=True)
-                for value in x.octet(
-                    x.row(token), first_k + lookup([format.octets[at] for at in alike], which)
-                )
-            ]
+            values: list[Value] = []
+            for alike in zip(*order.octets, strict=True):
+                row, k = x.row(token), first_k + lookup([format.octets[at] for at in alike], which)
+                values += x.weighted(x.octet(row, k), k) if x.has_norm else x.octet(row, k)
+            if x.has_norm:
+                scale = x.norm_scale(_workgroup_sum(b, x.share_of_squares(row, 4)))
+                values = [value * scale for value in values]
             largest = reduce(maximum, map(magnitude_bits, values))
             words = _rounded(values, largest)
             at = order.place(token // order.tokens, k_tiles, number, token % order.tokens)
@@ -48,6 +61,17 @@ class PrepareInt8:
                 prepared[2 * at], prepared[2 * at + 1] = vector(words[:4]), vector(words[4:])
                 prepared.view(u32)[b.param("x_scales") + at] = largest
         return b.program
+
+
+def _workgroup_sum(b: Builder, own: Value) -> Value:
+    """In two rounds of eight, with no use of subgroups."""
+    for spacing in (1, 8):
+        shared = b.shared(f"sums{spacing}", f32, _INVOCATIONS)
+        shared[b.invocation] = own
+        barrier()
+        first, *others = (shared[(b.invocation & ~(7 * spacing)) + i * spacing] for i in range(8))
+        own = sum(others, first)
+    return own
 
 
 def _rounded(values: list[Value], largest: Value) -> list[Value]:

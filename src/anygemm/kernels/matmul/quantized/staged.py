@@ -6,6 +6,7 @@ subgroups form a grid over the block. It serves any device with cooperative matr
 """
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from anygemm.kernels.matmul.base import MatrixKernel, Operands
 from anygemm.kernels.matmul.parts.fragments import matrix_types, zero_accumulators
@@ -33,6 +34,7 @@ from anygemm.lang import (
 @dataclass(frozen=True)
 class Staged(MatrixKernel):
     name = "staged"
+    ranges: ClassVar = {"block_k": (16, 32, 64, 128), "padding": range(64), "buffers": (1, 2)}
     subgroups_m: int  # the grid's side along the tokens
     block_k: int = 32
     padding: int = 4  # f16 pairs after each row
@@ -60,10 +62,8 @@ class Staged(MatrixKernel):
         tile = self.tile
         if self.padding % 4 or tile.k % 8:
             return "matrix loads need rows that are multiples of 16 bytes"
-        if self.block_k not in (16, 32, 64, 128) or self.block_k % tile.k:
-            return "block_k must be 16, 32, 64 or 128, and whole tiles"
-        if self.buffers not in (1, 2):
-            return "there are one or two buffers"
+        if self.block_k % tile.k:
+            return "block_k must be whole tiles"
         if (
             self.subgroups % self.subgroups_m
             or self.block_m % (self.subgroups_m * tile.n)
