@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anygemm.core.views import View
-from anygemm.graph.values import reshaped
 from anygemm.onnx import InferenceSession
+from anygemm.planner.cutting import reshaped
 from tests.onnx_models.graphs import agrees, detector, encoder, expected, model, normal, tokens
 
 EVERYWHERE = pytest.mark.parametrize("device", ["sim:minimal", "sim:nvidia", "vulkan", "webgpu"])

@@ -28,13 +28,12 @@ from anygemm.graph.values import (
     Step,
     Storage,
     Value,
-    is_contiguous,
     narrowed,
-    reshaped,
     with_views,
 )
 from anygemm.ops import embedding
 from anygemm.ops.compact import compacted
+from anygemm.planner.cutting import is_contiguous, reshaped
 from anygemm.planner.elementwise import most_inputs
 from anygemm.runtime.internals import stored_of
 from anygemm.runtime.pool import Allocation

@@ -125,30 +125,6 @@ def with_views(term: Term, change: Callable[[View], View]) -> Term:
     return with_sources(term, lambda it: it.viewed(change(it.view)) if type(it) is Placed else it)
 
 
-def is_contiguous(view: View) -> bool:
-    wanted = View.contiguous(view.shape).strides
-    return all(size == 1 or a == b for size, a, b in zip(*view[:2], wanted, strict=True))
-
-
-def reshaped(view: View, shape: Shape) -> View | None:
-    """The same elements in the same order under another shape, if strides can say that."""
-    if not prod(shape):
-        return View.contiguous(shape)
-    old = [(size, stride) for size, stride in zip(*view[:2], strict=True) if size != 1]
-    strides, left, step = [], 1, 1  # `left` elements, `step` apart, are yet to be shared out
-    for size in reversed(shape):
-        while left % size:
-            next_size, next_stride = old.pop()
-            if left == 1:
-                step = next_stride
-            elif next_stride != step * left:
-                return None
-            left *= next_size
-        strides.append(step)
-        left, step = left // size, step * size
-    return View(shape, tuple(reversed(strides)), view.offset)
-
-
 def owner(array: Array) -> Array:
     """The array whose memory a view shares."""
     while isinstance(array.base, np.ndarray):

@@ -42,6 +42,26 @@ def single_stride(view: View, first: int) -> int | None:
     return None if len(shape) > 1 else 1 if shape == (1,) else strides[0]
 
 
+def is_contiguous(view: View) -> bool:
+    return 0 in view.shape or single_stride(view, 0) == 1
+
+
+def reshaped(view: View, shape: Shape) -> View | None:
+    """The same elements in the same order under another shape, if strides can say that."""
+    if 0 in shape:
+        return View.contiguous(shape)
+    old = list(zip(*merged([view])[0][:2], strict=True))
+    strides, left, step = [], 1, 1  # `left` elements, `step` apart, are yet to be shared out
+    for size in reversed(shape):
+        if left == 1 < size:
+            left, step = old.pop()
+        if left % size:
+            return None
+        strides.append(step)
+        left, step = left // size, step * size
+    return View(shape, tuple(reversed(strides)), view.offset)
+
+
 def binding_room(caps: Caps) -> int:
     """The bytes that one binding covers wherever they start."""
     return caps.max_binding_bytes - max(caps.binding_alignment, 16) - 16

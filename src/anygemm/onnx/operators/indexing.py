@@ -9,7 +9,7 @@ from anygemm.core.terms import Read
 from anygemm.core.views import View
 from anygemm.graph.builder import MOST_FOLDED, Builder, foldable
 from anygemm.graph.steps import GatherStep
-from anygemm.graph.values import Lazy, Placed, Value, is_contiguous
+from anygemm.graph.values import Lazy, Placed, Value
 from anygemm.onnx.graph import Node
 from anygemm.onnx.operators.base import (
     Operator,
@@ -21,6 +21,7 @@ from anygemm.onnx.operators.base import (
 )
 from anygemm.onnx.operators.elementwise import cast, compute
 from anygemm.onnx.operators.shapes import concatenate
+from anygemm.planner.cutting import is_contiguous
 
 
 def _check_indices(g: Builder, indices: Value, entries: int) -> None:

@@ -9,9 +9,10 @@ import numpy as np
 from anygemm.core.op import Array
 from anygemm.core.terms import Read
 from anygemm.graph.builder import Builder, foldable
-from anygemm.graph.values import Lazy, Placed, Value, is_contiguous
+from anygemm.graph.values import Lazy, Placed, Value
 from anygemm.onnx.graph import Node
 from anygemm.onnx.operators.base import Operator, any_value, axis_of, integers
+from anygemm.planner.cutting import is_contiguous
 
 _ALIGNMENT = 16  # bytes; a part that started elsewhere would lose its wide loads
 
