@@ -7,6 +7,7 @@ from math import prod
 import numpy as np
 import pytest
 
+from anygemm.core.ops.attention import Attention, Causal, Contiguous
 from anygemm.core.functions import FUNCTIONS
 from anygemm.core.op import BOOL, F16, F32, I32, TensorSpec
 from anygemm.core.ops.elementwise import (
@@ -129,7 +130,15 @@ def convolution(rng):
     return describe_convolution(w, x, None, None, sliding, 1 << 30, None, None).problems[0]
 
 
+def attention(rng):
+    tokens, size, dtype = pick(rng, 1, 40), pick(rng, 32, 64), pick(rng, F32, F16)
+    q, y = (result(rng, (1, tokens, 2, size), dtype) for _ in "qy")
+    k, v = (spec(rng, (1, 200, 1, size), dtype) for _ in "kv")
+    return Attention(q, k, v, y, Contiguous(200 - tokens), pick(rng, None, Causal()))
+
+
 DRAWS = {
+    Attention: attention,
     Elementwise: elementwise,
     Rowwise: rowwise,
     Gather: gather,
@@ -183,6 +192,7 @@ def is_trivial(op):
 
 
 SABOTAGE = {
+    Attention: lambda it: {},
     Elementwise: lambda it: {"term": Call("where", (Read(0), Read(1), Read(2)))},
     Rowwise: lambda it: {"before": Call("abs", (Read(0),))},
     Gather: lambda it: {"indices": replace(it.indices, dtype="bool")},
