@@ -7,9 +7,9 @@ from math import prod
 import numpy as np
 import pytest
 
-from anygemm.core.ops.attention import Attention, Causal, Contiguous
 from anygemm.core.functions import FUNCTIONS
 from anygemm.core.op import BOOL, F16, F32, I32, TensorSpec
+from anygemm.core.ops.attention import Attention, Causal, Contiguous
 from anygemm.core.ops.elementwise import (
     REDUCTIONS,
     RESULT,
@@ -192,7 +192,7 @@ def is_trivial(op):
 
 
 SABOTAGE = {
-    Attention: lambda it: {},
+    Attention: lambda it: {"form": replace(it.form, factor=1.0)},
     Elementwise: lambda it: {"term": Call("where", (Read(0), Read(1), Read(2)))},
     Rowwise: lambda it: {"before": Call("abs", (Read(0),))},
     Gather: lambda it: {"indices": replace(it.indices, dtype="bool")},

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from anygemm.core.errors import ArgumentError, SizeError
 from anygemm.core.op import F16, I32, Array, TensorSpec
-from anygemm.core.ops.attention import PAGE, PassShape, Run
+from anygemm.core.ops.attention import PAGE, PassShape, TokenRun
 from anygemm.core.ops.elementwise import Elementwise
 from anygemm.core.terms import Read
 from anygemm.core.views import View
@@ -83,7 +83,7 @@ class KvCache:
             pages = self._pages.setdefault(slot, [])
             pages += [heappop(self._free) for _ in range(_pages_for(start + count) - len(pages))]
             self._lengths[slot] = start + count
-            placed.append(Run(start, count, pages))
+            placed.append(TokenRun(start, count, pages))
         shape = _shape_of(placed, tokens)
         return shape, shape.page_table(placed)
 
@@ -131,7 +131,7 @@ def _pages_for(length: int) -> int:
     return -(-length // PAGE)
 
 
-def _shape_of(runs: Sequence[Run], tokens: int) -> PassShape:
+def _shape_of(runs: Sequence[TokenRun], tokens: int) -> PassShape:
     """Counts are rounded up to powers of two, so that few shapes are recorded."""
     depth = _power_of_two(max(_LEAST_DEPTH, *(run.start + run.tokens for run in runs)))
     chunks = sum(run.tokens > 1 for run in runs)

@@ -16,7 +16,7 @@ HEADER = 4  # the numbers before the pages in a row of a page table
 MOST_HEAD_SIZE = 512
 
 
-class Run(NamedTuple):
+class TokenRun(NamedTuple):
     """Neighbouring tokens of a pass, at consecutive positions of one sequence."""
 
     start: int
@@ -49,11 +49,11 @@ class PassShape(NamedTuple):
     def table_spec(self) -> TensorSpec:
         return TensorSpec(View.contiguous((self.rows_end + self.tokens,)), I32)
 
-    def page_table(self, runs: Sequence[Run]) -> Array:
+    def page_table(self, runs: Sequence[TokenRun]) -> Array:
         """For runs in the order of their tokens. The tokens that are left over are padding."""
         table, end = np.zeros(self.rows_end + self.tokens, I32), self.rows_end
         spare, length = self.tokens - sum(run.tokens for run in runs), self.row_length
-        padding = [Run(0, spare, ())] if self.chunks else [Run(0, 1, ())] * spare
+        padding = [TokenRun(0, spare, ())] if self.chunks else [TokenRun(0, 1, ())] * spare
         chunk_rows, single_rows = iter(range(self.chunks)), iter(range(self.chunks, end // length))
         first = 0
         for start, count, pages in (*runs, *padding):
@@ -265,12 +265,14 @@ class Attention:
         shape, free = self.kv.shape, rng.permutation(self.kv.cache.view.shape[0]).tolist()
         depth = min(shape.depth, self.rope.table.view.shape[0]) if self.rope else shape.depth
         counts = [shape.tokens - shape.singles] * bool(shape.chunks) + [1] * shape.singles
-        runs: list[Run] = []
+        runs: list[TokenRun] = []
         for count in counts:
             length = min(depth - len(runs), len(free) * PAGE)
             if length < count:
                 break
-            runs.append(Run(length - count, count, [free.pop() for _ in range(-(-length // PAGE))]))
+            runs.append(
+                TokenRun(length - count, count, [free.pop() for _ in range(-(-length // PAGE))])
+            )
         return {"page_table": shape.page_table(runs)}
 
     def reference(self, arrays: Arrays) -> dict[str, Array]:

@@ -74,7 +74,7 @@ class Form:
         return (*self.among("q", "q_norm", "rope", "mask", *keys), *self.result_operands)
 
 
-class Operands:
+class Ports:
     """A program's buffers, each declared when it is first used."""
 
     def __init__(self, b: Builder, form: Form, writes: Sequence[str]) -> None:
@@ -112,10 +112,10 @@ class Operands:
         return self.words("page_table")[self.b.param("page_table_offset") + at]
 
 
-class Run:
+class RunInfo:
     """Neighbouring tokens of one sequence, and that sequence's keys and values."""
 
-    def __init__(self, io: Operands, number: Value) -> None:
+    def __init__(self, io: Ports, number: Value) -> None:
         self._io, self._form, b = io, io.form, io.b
         self._batch = [] if io.form.paged else [number]
         if io.form.paged:
@@ -181,27 +181,27 @@ class Run:
 
 
 class Token(NamedTuple):
-    run: Run
+    run: RunInfo
     indices: list[Value]
     position: Value
     seat: Value  # its place among the parts
     exists: Value | None  # a row of the page table may be unused
 
 
-def token_of(io: Operands) -> Token:
+def token_of(io: Ports) -> Token:
     """The grid's second axis counts tokens, and its third the batch."""
     b, kind = io.b, io.form.tokens
     number, nth = b.workgroup[1] + b.param("first_token"), typed(0, u32)
     if kind == "batched":
         batch = b.workgroup[2] + b.param("first_run")
-        run, seat = Run(io, batch), batch * b.param("tokens") + number
+        run, seat = RunInfo(io, batch), batch * b.param("tokens") + number
         return Token(run, [batch, number], run.position(number), seat, None)
     if kind == "singles":
-        run = Run(io, b.param("chunks") + number)
+        run = RunInfo(io, b.param("chunks") + number)
         return Token(run, [run.first], run.start, number, run.count.ne(0))
     if kind == "own":
-        run = Run(io, number)
+        run = RunInfo(io, number)
     else:
-        run = Run(io, io.listed(b.param("rows_end") + number))
+        run = RunInfo(io, io.listed(b.param("rows_end") + number))
         nth = number - run.first
     return Token(run, [number], run.position(nth), number, None)

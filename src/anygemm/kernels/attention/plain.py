@@ -12,7 +12,7 @@ from functools import reduce
 from typing import ClassVar
 
 from anygemm.core.caps import Caps
-from anygemm.kernels.attention.operands import Form, Operands, Token, token_of
+from anygemm.kernels.attention.operands import Form, Ports, Token, token_of
 from anygemm.kernels.attention.prologue import head_sums, turned
 from anygemm.kernels.attention.softmax import (
     LOG2_E,
@@ -104,7 +104,7 @@ class AttendKernel:
     def program(self) -> Program:
         form, block = self.form, self.config.block
         with Builder(self.name, TURN, f16_subnormals=form.halves.subnormals) as b:
-            io = Operands(b, form, ["y", "parts"])
+            io = Ports(b, form, ["y", "parts"])
             token, (split, number) = token_of(io), divmod(b.workgroup[0], self.width)
             run, (kv_head, own_block) = token.run, divmod(number, self.width // form.kv_heads)
             members = [own_block * block + i for i in range(block)]
@@ -153,7 +153,7 @@ class AttendKernel:
             self._write(io, token, split, sums, list(zip(heads, members, strict=True)))
         return b.program
 
-    def _share_queries(self, io: Operands, token: Token, heads: Sequence[Value]) -> Memory:
+    def _share_queries(self, io: Ports, token: Token, heads: Sequence[Value]) -> Memory:
         b, form, quads = io.b, self.form, self._quads
         shared = b.shared("queries", f32x4, len(heads) * quads)
         own = [
@@ -203,7 +203,7 @@ class AttendKernel:
 
     def _write(
         self,
-        io: Operands,
+        io: Ports,
         token: Token,
         split: Value,
         sums: Sequence[Softmax],

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from anygemm.kernels.attention.operands import Form, Operands, Token, token_of
+from anygemm.kernels.attention.operands import Form, Ports, Token, token_of
 from anygemm.lang import (
     Builder,
     Program,
@@ -44,7 +44,7 @@ class Quad(NamedTuple):
         return within_f16(values) if form.paged else values
 
 
-def turned(io: Operands, name: str, head: Sequence[Value], column: Value, position: Value) -> Quad:
+def turned(io: Ports, name: str, head: Sequence[Value], column: Value, position: Value) -> Quad:
     """From "q" or "k". `column` is a multiple of 4."""
     form, normed = io.form, io.form.epsilon is not None
 
@@ -115,7 +115,7 @@ def head_sums(b: Builder, squares: Sequence[Value], first: Value, count: int) ->
     return [sum((shared[at + i] for i in range(1, count)), shared[at]) for at in starts]
 
 
-def place_in_cache(io: Operands, token: Token, name: str, head: Value) -> Value:
+def place_in_cache(io: Ports, token: Token, name: str, head: Value) -> Value:
     """The number of the first quad of a token's "k" or "v"."""
     run, position = token.run, token.position
     line = run.line(run.pages(position, 1), position, typed(0, position.type), head)
@@ -145,7 +145,7 @@ class Append:
     def program(self) -> Program:
         form, quads = self.form, self.form.size // 4
         with Builder(self.name, self._block * quads, f16_subnormals=form.halves.subnormals) as b:
-            io = Operands(b, form, ["cache"])
+            io = Ports(b, form, ["cache"])
             token, (own, quad) = token_of(io), divmod(b.invocation, quads)
             number = b.workgroup[0] * self._block + own
             head = minimum(number, form.kv_heads - 1)

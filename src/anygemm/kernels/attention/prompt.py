@@ -14,7 +14,7 @@ from operator import add, or_
 
 from anygemm.core.caps import Caps, MatrixTile, Place
 from anygemm.core.ops.attention import PAGE
-from anygemm.kernels.attention.operands import Form, Operands, Run
+from anygemm.kernels.attention.operands import Form, Ports, RunInfo
 from anygemm.kernels.attention.prologue import packed, turned
 from anygemm.kernels.attention.softmax import LOG2_E, LOWEST, UNSEEN, Result, across, adjusted
 from anygemm.kernels.base import Config
@@ -128,15 +128,15 @@ class PromptKernel:
             subgroup_size=lanes,
             f16_subnormals=form.halves.subnormals,
         ) as b:
-            io = Operands(b, form, ["y", "parts"])
-            run = Run(io, b.workgroup[2] + b.param("first_run"))
+            io = Ports(b, form, ["y", "parts"])
+            run = RunInfo(io, b.workgroup[2] + b.param("first_run"))
             # The last tokens have the most to do, so they start first.
             first_item = (b.param("last_workgroup") - b.workgroup[1]) * config.subgroups
             with when(first_item // form.group * self.height < run.count):
                 self._attend(io, run, first_item)
         return b.program
 
-    def _attend(self, io: Operands, run: Run, first_item: Value) -> None:
+    def _attend(self, io: Ports, run: RunInfo, first_item: Value) -> None:
         b, form, config = io.b, self.form, self.config
         split, kv_head = divmod(b.workgroup[0], form.kv_heads)
         block, member = divmod(first_item + b.subgroup, form.group)
@@ -201,7 +201,7 @@ class _Stager:
         self,
         kernel: PromptKernel,
         b: Builder,
-        run: Run,
+        run: RunInfo,
         shared: Memory,
         head: Value,
         stop: Value,
@@ -259,7 +259,7 @@ class _Rows:
     """A lane's share of a tile of tokens: their weighted values, under a running softmax."""
 
     def __init__(
-        self, kernel: PromptKernel, io: Operands, run: Run, head: Value, first_token: Value
+        self, kernel: PromptKernel, io: Ports, run: RunInfo, head: Value, first_token: Value
     ) -> None:
         self._kernel, self._io, self._run, self._head = kernel, io, run, head
         self._first_token, self._side = first_token, kernel.config.tile.m

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import reduce
 from math import e, log2
 
-from anygemm.kernels.attention.operands import Form, Operands, Token, token_of
+from anygemm.kernels.attention.operands import Form, Ports, Token, token_of
 from anygemm.kernels.elementwise.functions import tanh
 from anygemm.lang import (
     Builder,
@@ -38,7 +38,7 @@ Part = tuple[Sequence[Value], Value, Value]
 """Some weighted sums of values, their row max and their row sum."""
 
 
-def adjusted(io: Operands, score: Value, head: Sequence[Value], position: Value) -> Value:
+def adjusted(io: Ports, score: Value, head: Sequence[Value], position: Value) -> Value:
     """After soft-capping and the mask tensor."""
     if io.form.softcap:
         cap = io.form.softcap * LOG2_E
@@ -106,7 +106,7 @@ class Result:
     """Where one head of one token goes: to y, or as it is to the parts."""
 
     def __init__(
-        self, io: Operands, head: Sequence[Value], seat: Value, split: Value, *row: Value
+        self, io: Ports, head: Sequence[Value], seat: Value, split: Value, *row: Value
     ) -> None:
         form, (row_max, row_sum) = io.form, row
         self._io, self._row = io, row
@@ -163,7 +163,7 @@ class Join:
     def program(self) -> Program:
         form, length = self.form, part_length(self.form)
         with Builder(self.name, _INVOCATIONS, f16_subnormals=form.halves.subnormals) as b:
-            io = Operands(b, form, ["y"])
+            io = Ports(b, form, ["y"])
             token, number = token_of(io), b.workgroup[0] * _INVOCATIONS + b.invocation
             head, column = divmod(number * self.columns, form.value_size)
             sums, rows = (io.words("parts").view(Type("f32", it)) for it in (self.columns, 2))

@@ -13,7 +13,7 @@ from operator import add
 
 from anygemm.core.caps import Caps
 from anygemm.core.ops.attention import PAGE
-from anygemm.kernels.attention.operands import Form, Operands, Token, token_of
+from anygemm.kernels.attention.operands import Form, Ports, Token, token_of
 from anygemm.kernels.attention.prologue import packed, place_in_cache, turned, within_f16
 from anygemm.kernels.attention.softmax import (
     LOG2_E,
@@ -115,7 +115,7 @@ class StepKernel:
             subgroup_size=lanes,
             f16_subnormals=form.halves.subnormals,
         ) as b:
-            work = _Workgroup(self, Operands(b, form, ["y", "parts", "cache"]))
+            work = _Workgroup(self, Ports(b, form, ["y", "parts", "cache"]))
             stride = b.param("splits") * config.turn
             page = work.page(work.begin)
             for name in "kv":
@@ -135,7 +135,7 @@ class StepKernel:
 
 
 class _Workgroup:
-    def __init__(self, kernel: StepKernel, io: Operands) -> None:
+    def __init__(self, kernel: StepKernel, io: Ports) -> None:
         b, form, config = io.b, kernel.form, kernel.config
         self._io, self._b, self._form, self._config, self._pitch = io, b, form, config, kernel.pitch
         self._token: Token = token_of(io)
