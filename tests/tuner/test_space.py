@@ -8,14 +8,14 @@ import pytest
 
 from anygemm import planner
 from anygemm.core.ops.matmul import Dense, DenseMatmul, Strided
-from anygemm.kernels import DENSE_KERNELS, KERNELS
 from anygemm.planner.choose import choice_refusal
+from anygemm.planner.families import FAMILIES
 from anygemm.planner.table import Entry
 from anygemm.tuner import priors
 from anygemm.tuner.space import Space
 from tests.oracle import caps_of, problem_of
 
-KINDS = KERNELS | {f"dense {name}": kind for name, kind in DENSE_KERNELS.items()}
+KINDS = {kind.title(): kind for family in FAMILIES.values() for kind in family.kernels.values()}
 
 
 def space_of(problem, caps, refuted=False):

@@ -1,14 +1,15 @@
-"""Planning a product from its shapes alone, so that no weight has to be read or uploaded."""
+"""Planning an op from its shapes alone, so that no weight has to be read or uploaded."""
 
 from dataclasses import dataclass, replace
 
 from anygemm.core.errors import ArgumentError, OutOfMemoryError
 from anygemm.core.op import F32, TensorSpec
+from anygemm.core.ops.attention import PAGE, Attention, TokenRun
 from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Plan
 from anygemm.core.views import View
 from anygemm.formats import find_format
-from anygemm.gguf_file import TensorInfo
+from anygemm.gguf_file import GgufFile, TensorInfo
 from anygemm.layouts import LAYOUTS
 from anygemm.ops.linear import describe
 from anygemm.ops.operands import require_one_of
@@ -66,6 +67,25 @@ def plan_tensor(tensor: TensorInfo, m: int, setup: Setup) -> Plan[Matmul]:
         )
     n, k = tensor.shape[-2:]
     return plan_product(tensor.format, m, n, k, setup.for_tensor(tensor))
+
+
+def attention_of(file: GgufFile, m: int, depth: int) -> Attention:
+    """A layer's attention for the last M tokens of a sequence of `depth`, or of M if longer."""
+    # Imported here, so that the other commands start sooner.
+    from anygemm.llm.architecture import read_architecture
+    from anygemm.llm.blocks import attention_op
+    from anygemm.llm.kv_cache import LayerShape, shape_of
+
+    model = read_architecture(file)
+    shape, size = shape_of([TokenRun(max(depth - m, 0), m, ())], m), model.head_size
+    shapes: dict[str, tuple[int, ...]] = {"rope": (shape.depth, size)}
+    shapes |= dict.fromkeys("qy", (m, model.heads, size))
+    shapes |= dict.fromkeys("kv", (m, model.kv_heads, size))
+    if "blk.0.attn_q_norm.weight" in file.tensors:
+        shapes |= dict.fromkeys(("q_norm", "k_norm"), (size,))
+    specs = {name: TensorSpec(View.contiguous(it), F32) for name, it in shapes.items()}
+    cache = LayerShape(model.kv_heads, size).spec(-(-shape.depth // PAGE))
+    return attention_op(model, shape, specs | {"cache": cache, "page_table": shape.table_spec})
 
 
 def is_matrix(tensor: TensorInfo) -> bool:

@@ -51,16 +51,9 @@ def bench(
     Sizes that are left out suit the device. The exit code is 1 if an error passes the
     precision's bound.
     """
-    if file is not None and onnx.is_onnx(file):
-        if any(flag is not None for flag in (format, m, n, k, layout, kernel, tests)):
-            raise typer.BadParameter(
-                "an ONNX model takes --input, --dim, --precision, --profile, --device and --json "
-                "alone."
-            )
+    if onnx.is_model(file, inputs, dims, format, m, n, k, layout, kernel, tests):
         onnx.bench_onnx(file, inputs or [], dims or [], device, precision, profile, json)
         return
-    if inputs or dims:
-        raise typer.BadParameter("--input and --dim are for a .onnx file.")
     if tests is not None or profile:
         others = format, m, n, k, layout, kernel, precision
         if file is None or any(flag is not None for flag in others):

@@ -4,9 +4,9 @@ from anygemm.bench.dry_run import Setup
 from anygemm.bench.suite import default_sizes, time_random
 from anygemm.cli import results, units
 from anygemm.cli.devices import device_record
-from anygemm.cli.explain import plan_fields, plan_record
 from anygemm.cli.options import DeviceFlag, JsonFlag
 from anygemm.cli.output import print_fields, print_json
+from anygemm.cli.results import plan_fields, plan_record
 from anygemm.runtime import discovery
 
 

@@ -1,13 +1,20 @@
-"""`anygemm run` and `anygemm bench` on an ONNX model. They import the extra only when used."""
+"""The commands on an ONNX model. They import the extra only when used."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, TypeGuard
 
 import typer
 
 from anygemm.cli import options, results, units
 from anygemm.cli.devices import device_record
 from anygemm.cli.output import print_fields, print_json, print_table, print_text, tell
+from anygemm.core.errors import ArgumentError
+from anygemm.core.op import Array, Op
+from anygemm.planner.families import family_of
+from anygemm.runtime.device import Device
+
+if TYPE_CHECKING:
+    from anygemm.onnx import InferenceSession
 
 InputFlag = Annotated[
     list[str] | None,
@@ -54,6 +61,49 @@ def run_onnx(
         tell("Nothing was saved. Add --output FILE.npz to keep these.")
 
 
+def tunable_ops(
+    file: str, inputs: Sequence[str], dims: Sequence[str], device: Device, precision: str | None
+) -> list[Op]:
+    """The model's distinct ops that have a choice of kernel, in the order in which they run."""
+    from anygemm.onnx.session import InferenceSession, executable_of
+
+    sizes = _parse_dims(dims)
+    with InferenceSession(file, device, precision) as session:
+        ops = executable_of(session, _feeds(session, inputs, sizes)).ops
+    if found := [op for op in dict.fromkeys(ops) if op.work and family_of(op).bucket(op)]:
+        return found
+    raise ArgumentError("The model has no product or convolution, so there is nothing to choose.")
+
+
+def is_model(file: str | None, inputs: object, dims: object, *others: object) -> TypeGuard[str]:
+    """Whether the file is an ONNX model, for which none of the `others` may be given."""
+    if file is None or not is_onnx(file):
+        if inputs or dims:
+            raise typer.BadParameter("--input and --dim are for a .onnx file.")
+        return False
+    if any(flag is not None for flag in others):
+        raise typer.BadParameter(
+            "an ONNX model takes no flag that sets a size, a layout, a kernel or a test. "
+            "--input and --dim size it."
+        )
+    return True
+
+
+def _parse_dims(dims: Sequence[str]) -> dict[str, int]:
+    pairs = (dim.rpartition("=") for dim in dims)
+    return {name: options.parse_size(size, "'--dim'") for name, _, size in pairs}
+
+
+def _feeds(
+    session: "InferenceSession", inputs: Sequence[str], sizes: dict[str, int]
+) -> dict[str, Array]:
+    from anygemm.bench.graph import made_up_feeds
+    from anygemm.onnx import files
+
+    given = files.read_feeds(inputs, [it.name for it in session.get_inputs()])
+    return made_up_feeds(session.get_inputs(), given, sizes)
+
+
 def bench_onnx(
     file: str,
     inputs: Sequence[str],
@@ -63,14 +113,12 @@ def bench_onnx(
     profile: bool,
     json: bool,
 ) -> None:
-    from anygemm.bench.graph import made_up_feeds, time_graph
-    from anygemm.onnx import InferenceSession, files
+    from anygemm.bench.graph import time_graph
+    from anygemm.onnx import InferenceSession
 
-    pairs = (dim.rpartition("=") for dim in dims)
-    sizes = {name: options.parse_size(size, "'--dim'") for name, _, size in pairs}
+    sizes = _parse_dims(dims)
     with InferenceSession(file, device, precision) as session:
-        given = files.read_feeds(inputs, [it.name for it in session.get_inputs()])
-        feeds = made_up_feeds(session.get_inputs(), given, sizes)
+        feeds = _feeds(session, inputs, sizes)
         timed = time_graph(session, feeds, profile)
     if json:
         print_json(

@@ -1,14 +1,16 @@
-"""What `bench` and `demo` both say of a measurement."""
+"""What the commands say alike of a plan or a measurement."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from anygemm.bench.measure import Measurement
-from anygemm.cli.explain import op_record
-from anygemm.cli.output import print_text, tell
+from anygemm.cli.output import plain, print_text, tell
 from anygemm.core.errors import Error
+from anygemm.core.plan import Plan
 from anygemm.measure.timing import is_gpu
 from anygemm.runtime.device import Device
+from anygemm.tuner.outcome import is_product
 
 
 def progress(step: str) -> None:
@@ -53,3 +55,29 @@ def require_accurate(measurements: Sequence[Measurement]) -> None:
             f"{first.error_bound:.0e}{others}. Unless the weight holds NaN or infinity, this is a "
             "fault in anygemm or the driver: please report it, with `anygemm devices --json`."
         )
+
+
+def plan_fields(plan: Plan[Any]) -> list[tuple[str, str]]:
+    """The lines of `str(plan)`, cut after their labels so that they wrap well."""
+    lines = str(replace(plan, device=plain(plan.device))).splitlines()
+    return [(label, rest.lstrip()) for label, _, rest in (line.partition(" ") for line in lines)]
+
+
+def op_record(plan: Plan[Any]) -> dict[str, Any]:
+    op = plan.problem
+    if not is_product(op):
+        return {"op": op.summary(), "kernel": plan.kernel}
+    sizes = {"format": op.w.format, "m": op.m, "n": op.w.n, "k": op.w.k}
+    return {**sizes, "layout": op.w.layout, "precision": op.precision, "kernel": plan.kernel}
+
+
+def plan_record(plan: Plan[Any]) -> dict[str, Any]:
+    return {
+        **op_record(plan),
+        "reason": plan.reason,
+        "config": dict(plan.config),
+        "splits": plan.splits,
+        "dispatches": [{"shader": step.shader.name, "grid": step.grid} for step in plan.dispatches],
+        "scratch_bytes": plan.scratch_bytes,
+        "passed_over": dict(plan.passed_over),
+    }

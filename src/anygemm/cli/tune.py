@@ -8,10 +8,10 @@ import typer
 
 from anygemm.bench.dry_run import Setup
 from anygemm.bench.suite import default_sizes
-from anygemm.cli import options, results, units
+from anygemm.cli import onnx, options, results, units
 from anygemm.cli.devices import device_record
-from anygemm.cli.explain import op_record
 from anygemm.cli.output import print_json, print_table, print_text, tell
+from anygemm.cli.results import op_record
 from anygemm.core.errors import Error
 from anygemm.core.plan import Plan
 from anygemm.gguf_file import open_gguf
@@ -37,7 +37,7 @@ def _parse_seconds(text: str) -> float:
 
 def tune(
     file: Annotated[
-        str | None, typer.Argument(metavar="FILE.gguf", help="Tune this model's matrices.")
+        str | None, typer.Argument(metavar="FILE", help="Tune this GGUF or .onnx model.")
     ] = None,
     seconds: Annotated[
         float, typer.Option("--seconds", parser=_parse_seconds, metavar="S", help="The budget.")
@@ -55,23 +55,36 @@ def tune(
         bool, typer.Option("--refuted", help="Also try settings known to lose on this GPU.")
     ] = False,
     json: options.JsonFlag = False,
+    depth: Annotated[
+        str | None,
+        typer.Option("--depth", metavar="D,...", help="Positions that a model's attention sees."),
+    ] = None,
+    inputs: onnx.InputFlag = None,
+    dims: onnx.DimFlag = None,
 ) -> None:
     """Search for faster plans and layouts, check them, and save them for this device.
 
     Sizes that are left out suit the device. Ctrl-C keeps what was found.
     """
     ms = None if m is None else options.parse_sizes(m, "'--m'")
+    depths = None if depth is None else options.parse_sizes(depth, "'--depth'")
+    is_onnx = onnx.is_model(file, inputs, dims, format, m, n, k, layout, depth)
     if file is not None:
         options.refuse_beside_file(format=format, n=n, k=k)
+    elif depths:
+        raise typer.BadParameter("it is for a model's attention.", param_hint="'--depth'")
     setup = Setup(discovery.device(device), layout, None, precision)
     sizes = default_sizes(setup.device)
     skipped: list[tuple[str, str]] = []
     if file is None:
         weight = format or options.DEFAULT_FORMAT, n or sizes.n, k or sizes.k
         wanted = subjects.of_shape(*weight, ms or sizes.ms, setup)
+    elif is_onnx:
+        ops = onnx.tunable_ops(file, inputs or [], dims or [], setup.device, precision)
+        wanted = subjects.gather((op, False) for op in ops)
     else:
         with open_gguf(file) as model:
-            wanted, skipped = subjects.of_file(model, ms or sizes.ms, setup)
+            wanted, skipped = subjects.of_file(model, ms or sizes.ms, depths, setup)
 
     tuning_run = TuningRun(setup.device, lambda step: tell(f"tuning: {step}"), refuted)
     tuning = tuning_run.run(wanted, seconds)

@@ -84,7 +84,7 @@ class KvCache:
             pages += [heappop(self._free) for _ in range(_pages_for(start + count) - len(pages))]
             self._lengths[slot] = start + count
             placed.append(TokenRun(start, count, pages))
-        shape = _shape_of(placed, tokens)
+        shape = shape_of(placed, tokens)
         return shape, shape.page_table(placed)
 
     def cut(self, slot: int, length: int = 0) -> None:
@@ -131,7 +131,7 @@ def _pages_for(length: int) -> int:
     return -(-length // PAGE)
 
 
-def _shape_of(runs: Sequence[TokenRun], tokens: int) -> PassShape:
+def shape_of(runs: Sequence[TokenRun], tokens: int) -> PassShape:
     """Counts are rounded up to powers of two, so that few shapes are recorded."""
     depth = _power_of_two(max(_LEAST_DEPTH, *(run.start + run.tokens for run in runs)))
     chunks = sum(run.tokens > 1 for run in runs)

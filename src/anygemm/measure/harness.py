@@ -3,6 +3,7 @@
 The user's own operands might be zeros, on which any kernel is right.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -13,9 +14,10 @@ from anygemm.backends.base import Replay
 from anygemm.core.op import Array, Op, Stored, TensorSpec
 from anygemm.core.plan import Plan
 from anygemm.core.views import View
+from anygemm.formats import FORMATS
 from anygemm.measure.oracle import Oracle
-from anygemm.measure.timing import TICK
-from anygemm.measure.workloads import Matrix, random_matrix
+from anygemm.measure.timing import TICK, is_gpu
+from anygemm.measure.workloads import Matrix, copy_count, random_matrix
 from anygemm.runtime.device import Device
 from anygemm.runtime.engine import Capture, Engine
 from anygemm.runtime.internals import engine_of, slabs_of
@@ -28,7 +30,20 @@ _MOST_READ_BYTES = 128 << 20  # of a larger output, only the checked rows are do
 _FILL_BYTES = 4 << 20
 
 
-def buffer_bytes(spec: TensorSpec) -> int:
+def harness_bytes(op: Op, on_gpu: bool) -> int:
+    """The device memory that its harness takes, less scratch and matrices."""
+    specs = {name: it for name, it in op.inputs.items() if isinstance(it, TensorSpec)}
+    once = sum(map(_buffer_bytes, {**specs, **op.outputs}.values()))
+    state = sum(_buffer_bytes(it) for name, it in specs.items() if name in op.outputs)
+    return once + (state and state * (copy_count(state, on_gpu) - 1))
+
+
+def matrix_bytes(w: Stored, on_gpu: bool) -> int:
+    nbytes = w.n * FORMATS[w.format].row_bytes(w.k)
+    return nbytes * copy_count(nbytes, on_gpu)
+
+
+def _buffer_bytes(spec: TensorSpec) -> int:
     return spec.view.reach().stop * spec.dtype.itemsize
 
 
@@ -39,7 +54,7 @@ def weight_of(op: Op) -> Stored | None:
 
 @dataclass(frozen=True)
 class Recorded:
-    """`count` runs of one plan, each on the next copy of its weight."""
+    """`count` runs of one plan, each on the next copy of its weight or state."""
 
     plan: Plan[Any]
     count: int
@@ -54,7 +69,10 @@ class Recorded:
 
 
 class Harness:
-    """Harnesses may share their `matrices`. Other operands are usually fresh, and have one copy."""
+    """Weights and state, such as a KV cache, have cold copies; other operands are usually fresh.
+
+    Harnesses may share their `matrices`.
+    """
 
     def __init__(
         self, device: Device, op: Op, matrices: dict[Stored, Matrix] | None = None
@@ -75,7 +93,12 @@ class Harness:
             if name in op.outputs:
                 self._state[name] = flat.view(np.uint8)
         for name in op.outputs.keys() - self._state.keys():
-            self._memory[name] = self._engine.allocate(buffer_bytes(op.outputs[name]))
+            self._memory[name] = self._engine.allocate(_buffer_bytes(op.outputs[name]))
+        nbytes = sum(data.nbytes for data in self._state.values())
+        self._state_copies = [{name: self._memory[name] for name in self._state}] + [
+            {name: self._engine.upload(data) for name, data in self._state.items()}
+            for _ in range(nbytes and copy_count(nbytes, is_gpu(device)) - 1)
+        ]
         self._oracle = Oracle(op, arrays, _CHECKED_ROWS)
 
     def matrix(self, w: Stored) -> Matrix:
@@ -86,15 +109,14 @@ class Harness:
 
     @property
     def copies(self) -> int:
-        return len(self.matrix(w).copies) if (w := weight_of(self._op)) else 1
+        return len(self._cold(self._op))
 
     def record(self, plan: Plan[Any], count: int) -> Recorded:
-        engine, w = self._engine, weight_of(plan.problem)
+        engine, cold = self._engine, self._cold(plan.problem)[:count]
         scratch, capture = engine.allocate(plan.scratch_bytes), Capture(engine.submission_work)
         memory, work = {**self._memory, "scratch": scratch}, self._op.work // len(plan.dispatches)
-        slabs = [slabs_of(it) for it in self.matrix(w).copies[:count]] if w else [{}]
         with engine:
-            bound = [engine.bind(plan.dispatches, {**memory, **own}) for own in slabs]
+            bound = [engine.bind(plan.dispatches, {**memory, **own}) for own in cold]
             for turn in range(count):
                 for launch in bound[turn % len(bound)]:
                     capture.add([launch], (), work)
@@ -118,10 +140,14 @@ class Harness:
             for name in self._op.outputs
         )
 
+    def _cold(self, op: Op) -> Sequence[Mapping[str, Allocation]]:
+        w = weight_of(op)
+        return [slabs_of(it) for it in self.matrix(w).copies] if w else self._state_copies
+
     def _windows(self, name: str) -> list[View]:
         """What is read of an output: all of it, or each row that the oracle picks from."""
         spec = self._op.outputs[name]
-        if buffer_bytes(spec) <= _MOST_READ_BYTES or spec.view.strides[-1] != 1:
+        if _buffer_bytes(spec) <= _MOST_READ_BYTES or spec.view.strides[-1] != 1:
             return [spec.view]
         return [spec.view.indexed(row) for row in product(*self._oracle.picks[name][:-1])]
 

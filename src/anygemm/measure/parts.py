@@ -1,5 +1,6 @@
 """The part of a large op that is computed in float64. An op that is not listed is taken whole."""
 
+from dataclasses import replace
 from functools import singledispatch
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygemm.core.op import Arrays, Op, TensorSpec
+from anygemm.core.ops.attention import Attention
 from anygemm.core.ops.matmul import Convolution, DenseMatmul, Matmul
 
 Picks = tuple[NDArray[np.intp], ...]
@@ -40,6 +42,27 @@ def _of_convolution(op: Convolution, arrays: Arrays, rows: int) -> Part:
     batch, picked, y = _product_picks(op, arrays, rows)
     patches = op.gathered(arrays["w"][np.ix_(*batch)], y[-1])
     return Part(DenseMatmul(*op), picked | {"w": patches}, {"y": y})
+
+
+@part_of.register
+def _of_attention(op: Attention, arrays: Arrays, rows: int) -> Part:
+    """The first head and the last."""
+    heads, kv_heads = _ends(op.heads), _ends(op.kv_heads)
+    picks = {}
+    for name, spec in (op.inputs | op.outputs).items():
+        own: dict[int, Any] = {-2: kv_heads if name in ("k", "v") else heads}
+        if name not in ("q", "k", "v", "y", "mask"):
+            own = {"cache": {2: kv_heads}, "sinks": {0: heads}}.get(name, {})
+        picks[name] = _picks(spec, own)
+
+    def fewer(spec: TensorSpec, name: str) -> TensorSpec:
+        return spec._replace(view=spec.view._replace(shape=tuple(map(len, picks[name]))))
+
+    small = replace(
+        op, q=fewer(op.q, "q"), k=fewer(op.k, "k"), v=fewer(op.v, "v"), y=fewer(op.y, "y")
+    )
+    picked = {name: array[np.ix_(*picks[name])] for name, array in arrays.items()}
+    return Part(small, picked, {name: picks[name] for name in op.outputs})
 
 
 def _product_picks(op: Matmul, arrays: Arrays, rows: int) -> tuple[Picks, dict[str, Any], Picks]:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anygemm.core.op import F32, Array, Stored, TensorSpec
+from anygemm.core.op import F32, Array, TensorSpec
 from anygemm.core.views import View
-from anygemm.formats import FORMATS, find_format
+from anygemm.formats import find_format
 from anygemm.measure.oracle import Oracle
 from anygemm.measure.timing import is_gpu
 from anygemm.ops.explain import explain
@@ -24,18 +24,13 @@ _MOST_COPIES = 256
 _DISTINCT_ROWS = 251  # repeating is cheaper than drawing them all, and no tile divides a prime
 
 
-def _copy_count(nbytes: int, on_gpu: bool) -> int:
+def copy_count(nbytes: int, on_gpu: bool) -> int:
+    """Enough that each has left the cache before its next turn."""
     return min(_COLD_BYTES // nbytes + 1, _MOST_COPIES) if on_gpu else 1
 
 
-def matrix_bytes(w: Stored, on_gpu: bool) -> int:
-    """What a `Matrix` of it takes on the device."""
-    nbytes = w.n * FORMATS[w.format].row_bytes(w.k)
-    return nbytes * _copy_count(nbytes, on_gpu)
-
-
 class Matrix:
-    """Copies of one weight, enough that each has left the cache before its next turn."""
+    """Cold copies of one weight."""
 
     def __init__(
         self,
@@ -47,7 +42,7 @@ class Matrix:
     ) -> None:
         self.raw, self.format, self.shape, self.device = raw, format, shape, device
         self.on_gpu = is_gpu(device)
-        count = _copy_count(raw.nbytes, self.on_gpu)
+        count = copy_count(raw.nbytes, self.on_gpu)
         self.copies = [weight(raw, format, shape, device, layout) for _ in range(count)]
         self._decoded: dict[bytes, Array] = {}
 

@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from anygemm.core.errors import ArgumentError, warn_caller
-from anygemm.core.op import Op
+from anygemm.core.op import Op, TensorSpec
 from anygemm.core.ops.matmul import Dense, Matmul, Strided
 from anygemm.core.plan import Plan
 from anygemm.ops.explain import explain
@@ -84,8 +84,8 @@ def _tunable(plan: Plan[Any], device: Device) -> Op:
         )
     if family.asked(op):
         raise ArgumentError("`tune` chooses the kernel. Make the plan without `kernel=`.")
-    bucket = family.bucket(op)
-    if not bucket or not bucket.m * bucket.n * bucket.k:
+    specs = (it for it in {**op.inputs, **op.outputs}.values() if isinstance(it, TensorSpec))
+    if not family.bucket(op) or any(0 in it.view.shape for it in specs):
         raise ArgumentError(f"There is nothing to tune in {op.summary()}. Leave it out.")
     return _near_the_start(op) if isinstance(op, Matmul) else op
 

@@ -125,12 +125,16 @@ class Space:
         )
 
     def _passes(self, kernel: Config) -> int:
-        return -(-self._bucket.m // getattr(kernel, "block_m", self._bucket.m))
+        return _blocks(kernel, "block_m", self._bucket.m)
 
     def _workgroups(self, kernel: Config) -> int:
-        return self._passes(kernel) * -(
-            -self._bucket.n // getattr(kernel, "block_n", self._bucket.n)
-        )
+        return self._passes(kernel) * _blocks(kernel, "block_n", self._bucket.n)
+
+
+def _blocks(kernel: Config, field: str, size: int) -> int:
+    """A config without that field does not cut the size."""
+    block: int | None = getattr(kernel, field, None)
+    return -(-size // block) if block and size else 1
 
 
 def _changed(kernel: Config, **values: Any) -> Config:

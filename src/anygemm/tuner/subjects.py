@@ -2,21 +2,24 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 
-from anygemm.bench.dry_run import Setup, plan_product
+from anygemm.bench.dry_run import Setup, attention_of, plan_product
 from anygemm.bench.suite import distinct_matrices, most_rows
 from anygemm.core.caps import Caps
-from anygemm.core.errors import KernelError, OutOfMemoryError, SizeError
+from anygemm.core.errors import FormatError, KernelError, OutOfMemoryError, SizeError
 from anygemm.core.op import Op, Stored
 from anygemm.formats import FORMATS
 from anygemm.gguf_file import GgufFile
 from anygemm.layouts import LAYOUTS
-from anygemm.measure.harness import buffer_bytes, weight_of
-from anygemm.measure.workloads import matrix_bytes
+from anygemm.measure.harness import harness_bytes, matrix_bytes, weight_of
+from anygemm.measure.timing import is_gpu
 from anygemm.planner.families import family_of
 from anygemm.runtime import settings
+from anygemm.runtime.internals import engine_of
 
 _UNKNOWN_MEMORY = 4 << 30
+_GPU_DEPTHS, _SOFTWARE_DEPTHS = (512, 4096), (128,)
 
 
 @dataclass
@@ -27,8 +30,7 @@ class Subject:
 
     def nbytes(self, on_gpu: bool) -> int:
         """The device memory that tuning it takes, less scratch."""
-        specs = [it for op in self.problems for it in {**op.inputs, **op.outputs}.values()]
-        total = sum(buffer_bytes(it) for it in specs if not isinstance(it, Stored))
+        total = sum(harness_bytes(op, on_gpu) for op in self.problems)
         layouts = len(LAYOUTS) if self.free_layout else 1
         return total + (matrix_bytes(self.w, on_gpu) * layouts if self.w else 0)
 
@@ -65,10 +67,10 @@ def of_shape(format: str, n: int, k: int, ms: Sequence[int], setup: Setup) -> li
 
 
 def of_file(
-    file: GgufFile, ms: Sequence[int], setup: Setup
+    file: GgufFile, ms: Sequence[int], depths: Sequence[int] | None, setup: Setup
 ) -> tuple[list[Subject], list[tuple[str, str]]]:
-    """One matrix of each format and shape, and what cannot be tuned, with the reason."""
-    problems, skipped = [], []
+    """One matrix of each format and shape, and attention; then what cannot be tuned, and why."""
+    problems, skipped = list[tuple[Op, bool]](), []
     for case, tensor in distinct_matrices(file).items():
         own, name = setup.for_tensor(tensor), f"{case.format} [{case.n}, {case.k}]"
         if case.format not in FORMATS:
@@ -82,4 +84,14 @@ def of_file(
                     problems.append((plan.problem, not own.layout))
                 except (KernelError, SizeError, OutOfMemoryError) as error:
                     skipped.append((f"{name} at M = {m}", str(error)))
+    depths = depths or (_GPU_DEPTHS if is_gpu(setup.device) else _SOFTWARE_DEPTHS)
+    for m, depth in product(ms, depths):
+        try:
+            op = attention_of(file, m, depth)
+            problems.append((engine_of(setup.device).plan(op).problem, False))
+        except FormatError as error:
+            skipped.append(("attention", str(error)))
+            break
+        except (KernelError, SizeError) as error:
+            skipped.append((op.summary(), str(error)))
     return gather(problems), skipped
