@@ -59,7 +59,7 @@ def linear(
     if engine.captures:
         refuse_arrays_while_recording(engine, to_host, x, bias)
 
-    source = resident(x, engine)
+    source = memory_of(x) if isinstance(x, BaseTensor) else resident(x, engine)
     y = out if isinstance(out, BaseTensor) else allocated(w.device, engine, call.y, x)
     operands = {"x": source, "y": memory_of(y)}
     if bias is not None:
@@ -111,7 +111,7 @@ def _checked(
     added = target = None
     if out is not None:
         require_writable(out, (("x", x),) if bias is None else (("x", x), ("bias", bias)))
-        target = described(out)
+        target = spec_of(out) if isinstance(out, BaseTensor) else described(out)
     spec = spec_of(x) if isinstance(x, BaseTensor) else described(x := float_array(x, "x"))
     if bias is not None:
         bias = bias if isinstance(bias, BaseTensor) else float_array(bias, "bias")

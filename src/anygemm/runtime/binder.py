@@ -45,7 +45,7 @@ class Binder:
 
     def __exit__(self, _type: object, error: BaseException | None, _trace: object) -> None:
         try:
-            if isinstance(error, DeviceLostError):
+            if error is not None and isinstance(error, DeviceLostError):
                 self.close()
         finally:
             self._lock.release()

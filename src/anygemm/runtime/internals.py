@@ -59,7 +59,3 @@ def pickle_as(weight: Weight, recipe: Recipe) -> None:
 def timed_run(recording: Recording) -> float:
     """Run, wait, and return the seconds taken by the device's clock."""
     return recording._time()
-
-
-def dispatch_count(recording: Recording) -> int:
-    return sum(map(len, recording._capture.batches))

@@ -8,7 +8,6 @@ from anygemm.lang import Builder, Memory, Value, f16, f16x2, f32, i32, u32, u32x
 from anygemm.lang.halves import narrow, narrow_pair, widen
 
 ElementType = Literal["f32", "f16", "i32", "bool"]
-ELEMENT_BYTES: dict[ElementType, int] = {"f32": 4, "f16": 2, "i32": 4, "bool": 1}
 INVOCATIONS = 128  # what every device allows
 
 
