@@ -41,6 +41,13 @@ def test_pages_are_given_back_and_taken_again():
     assert cache.pages_in_use == 0
 
 
+def test_a_layer_may_fill_a_binding_exactly():
+    cache = cache_on(max_binding_bytes=2 << 20)
+    cache.place([(0, 0, 1)], 1)
+    cache.place([(0, 1, 2047)], 2047)
+    assert cache.layer(1)[0].nbytes == 2 << 20
+
+
 def test_passes_of_like_size_share_a_shape():
     cache = cache_on()
     passes = [cache.place([(0, 0, count)], 64) for count in (50, 57, 64)]

@@ -13,7 +13,6 @@ from anygemm.core.ops.attention import PAGE, PassShape, TokenRun
 from anygemm.core.ops.elementwise import Elementwise
 from anygemm.core.terms import Read
 from anygemm.core.views import View
-from anygemm.planner.cutting import binding_room
 from anygemm.runtime.engine import Engine
 from anygemm.runtime.pool import Allocation
 
@@ -102,7 +101,7 @@ class KvCache:
         if pages <= self._capacity:
             return
         caps, widest = self._engine.caps, max(shape.page_bytes for shape in self._shapes)
-        most = min(binding_room(caps), caps.max_buffer_bytes) // widest
+        most = min(caps.max_binding_bytes, caps.max_buffer_bytes) // widest
         if pages > most:
             raise SizeError(
                 f"The cache would hold {pages * PAGE:,} tokens, and {caps.name} can bind one "

@@ -6,7 +6,7 @@ from typing import Any
 
 from anygemm.core.caps import Caps
 from anygemm.core.errors import SizeError
-from anygemm.core.op import BOOL, F16, F32, I32, DType, TensorSpec
+from anygemm.core.op import F16, I32, TensorSpec
 from anygemm.core.ops.attention import PAGE, Attention, Contiguous, Paged, Window
 from anygemm.core.ops.elementwise import Elementwise
 from anygemm.core.plan import Dispatch, Extent
@@ -18,17 +18,16 @@ from anygemm.kernels.attention.prologue import Append
 from anygemm.kernels.attention.prompt import AttendPrompt, PromptKernel
 from anygemm.kernels.attention.softmax import Join, part_length
 from anygemm.kernels.attention.step import AttendStep, StepKernel
-from anygemm.kernels.elementwise.access import Access, ElementType, Halves
-from anygemm.planner.cutting import MOST_SCRATCH_BYTES, binding_room
+from anygemm.kernels.elementwise.access import Access, Halves
+from anygemm.planner.cutting import MOST_SCRATCH_BYTES, binding_room, window
 from anygemm.planner.devices import builds_fragments, processors, submission_work
-from anygemm.planner.elementwise import plan_elementwise
+from anygemm.planner.elementwise import ELEMENT_TYPES, plan_elementwise
 from anygemm.planner.family import Bucket, Choice, Family, Listed
 
 Kernel = Append | AttendKernel | StepKernel | PromptKernel | Join
 
 _MOST_SPLITS = 32
 _MOST_PROMPT_SIZE = 256  # of a head; a larger one's sums pass any device's registers
-_TYPES: dict[DType, ElementType] = {F32: "f32", F16: "f16", I32: "i32", BOOL: "bool"}
 _KERNELS: dict[str, Any] = {it.name: it for it in (AttendKernel, StepKernel, PromptKernel)}
 _USUALLY_SMALLEST = ("sinks", "q_norm", "k_norm", "page_table", "q", "v", "k", "mask", "rope")
 _USES = {
@@ -92,16 +91,20 @@ class Attentions(Family[Attention]):
         return Listed(tuple(work.dispatches), choice.splits, work.scratch_bytes)
 
     def bucket(self, op: Attention) -> Bucket:
-        """`m` counts the tokens in chunks, `n` the single ones, and `k` the positions."""
-        kv = "paged" if isinstance(op.kv, Paged) else _TYPES[op.k.dtype]
-        counts = op.batch, _chunk_tokens(op), op.tokens - _chunk_tokens(op), op.depth
+        """`m` counts the tokens, `n` the heads and `k` the positions."""
+        kv = "contiguous"
+        if isinstance(op.kv, Paged):
+            kv = "paged chunks" if op.kv.shape.chunks else "paged step"
         return Bucket(
             "attention",
-            f"{op.heads} heads on {op.kv_heads} of {op.size}, {kv}",
+            f"{kv}, {op.kv_heads} {ELEMENT_TYPES[op.k.dtype]} heads of {op.size}",
             "f16" if _is_packed(op) else "f32",
-            f"{_TYPES[op.q.dtype]}, {type(op.mask).__name__ if op.mask else 'no mask'}",
-            _TYPES[op.y.dtype],
-            *(count and _power_above(count) for count in counts),
+            f"{ELEMENT_TYPES[op.q.dtype]}, {type(op.mask).__name__ if op.mask else 'no mask'}",
+            ELEMENT_TYPES[op.y.dtype],
+            _power_above(op.batch),
+            _power_above(op.tokens),
+            op.heads,
+            _power_above(op.depth),
         )
 
 
@@ -167,7 +170,7 @@ def _is_packed(op: Attention) -> bool:
 def _form(op: Attention, caps: Caps) -> Form:
     def access(name: str, spec: TensorSpec) -> Access:
         wide = name not in ("mask", "page_table") and _is_aligned(spec, 4)
-        return Access(_TYPES[spec.dtype], "wide" if wide else "strided")
+        return Access(ELEMENT_TYPES[spec.dtype], "wide" if wide else "strided")
 
     vectors = (name for name in ("sinks", "q_norm", "k_norm") if name in op.inputs)
     tokens: Tokens = "batched"
@@ -248,7 +251,7 @@ class _Schedule:
         names = [name for name in kernel.operands if name != "parts"]
         windows = {name: self._window(name, runs, tokens) for name in names}
         gathered = sum(windows[name].size for name in kernel.form.gathered)
-        widest = max(gathered, *(window.size for window in windows.values()))
+        widest = max(gathered, *(it.size for it in windows.values()))
         share = min(len(runs) * len(tokens) * op.work // (op.batch * op.tokens), op.work)
         is_long = share > submission_work(caps) and not isinstance(kernel, Append | Join)
         is_wide, is_last = widest > caps.max_binding_bytes, len(runs) == len(rows) == 1
@@ -272,20 +275,18 @@ class _Schedule:
         if isinstance(self._op.kv, Contiguous) and name != "sinks":
             own = slice(None) if name in ("k", "v") else slice(tokens.start, tokens.stop)
             view = view.indexed((slice(batch.start, batch.stop), own))
-        reach = view.reach()
-        start = reach.start * dtype.itemsize // self._alignment * self._alignment
-        return Extent(name, start, -(-reach.stop * dtype.itemsize // 16) * 16 - start)
+        return window(name, TensorSpec(view, dtype), self._caps).extent
 
     def _bound(
         self, gathered: Sequence[str], windows: Mapping[str, Extent], params: dict[str, int]
     ) -> dict[str, Extent]:
         """Adds each operand's parameters. An offset may be negative, since indices wrap."""
         start = end = -(-self._parts_bytes // self._alignment) * self._alignment
-        for name, window in windows.items():
-            (view, dtype), origin = self._specs[name], window.offset
+        for name, extent in windows.items():
+            (view, dtype), origin = self._specs[name], extent.offset
             if name in gathered:
-                self._copy(window, end)
-                origin, end = origin - (end - start), end + window.size
+                self._copy(extent, end)
+                origin, end = origin - (end - start), end + extent.size
                 self.scratch_bytes = max(self.scratch_bytes, end)
             params |= {f"{name}_stride{axis}": it for axis, it in enumerate(view.strides[:-1])}
             params[f"{name}_step"] = view.strides[-1]

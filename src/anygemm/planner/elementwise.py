@@ -40,7 +40,7 @@ _TOO_WIDE = (
     "Use a smaller one, or another device.",
 )
 _USUAL_TURNS, _MOST_TURNS = 4, 16  # loads of a row that an invocation holds in registers
-_ELEMENT_TYPES: dict[DType, ElementType] = {F32: "f32", F16: "f16", I32: "i32", BOOL: "bool"}
+ELEMENT_TYPES: dict[DType, ElementType] = {F32: "f32", F16: "f16", I32: "i32", BOOL: "bool"}
 
 
 def most_inputs(caps: Caps) -> int:
@@ -91,7 +91,7 @@ def plan_gather(op: Gather, caps: Caps) -> Iterator[Dispatch]:
 
 def plan_pool(op: Pool, caps: Caps) -> Iterator[Dispatch]:
     y, x = op.y, op.xs[0]
-    accesses = Access(_ELEMENT_TYPES[x.dtype]), Access(_ELEMENT_TYPES[y.dtype])
+    accesses = Access(ELEMENT_TYPES[x.dtype]), Access(ELEMENT_TYPES[y.dtype])
     shader = PoolKernel(op.averages, op.counts_padding, op.slides, *accesses, _halves(caps))
     params = {"x_size0": x.view.shape[2], "x_size1": x.view.shape[3]}
     each = prod(slide.taps for slide in op.slides) * ELEMENT_WORK
@@ -114,7 +114,7 @@ def _is_wide(operand: TensorSpec) -> bool:
 
 
 def _access(operand: TensorSpec, width: int) -> Access:
-    dtype = _ELEMENT_TYPES[operand.dtype]
+    dtype = ELEMENT_TYPES[operand.dtype]
     if width == 4 and _is_wide(operand):
         return Access(dtype, "wide")
     return Access(dtype, "strided" if operand.view.strides[-1] else "still")

@@ -89,9 +89,14 @@ def exact_floats(run: Runner, of: Type) -> None:
 def rounded_floats(run: Runner, of: Type) -> None:
     x, y = run.rng.uniform(0.25, 2, (2, COUNT, of.width)).astype(DTYPES[of.kind])
     run.map(
-        lambda a, b: {"div": a / b, "exp": lang.exp(a), "inverse_sqrt": lang.inverse_sqrt(a)},
+        lambda a, b: {
+            "div": a / b,
+            "exp": lang.exp(a),
+            "exp2": lang.exp2(a),
+            "inverse_sqrt": lang.inverse_sqrt(a),
+        },
         [x, y],
-        {"div": x / y, "exp": np.exp(x), "inverse_sqrt": x**-0.5},
+        {"div": x / y, "exp": np.exp(x), "exp2": np.exp2(x), "inverse_sqrt": x**-0.5},
         rtol=8 * float(np.finfo(x.dtype).eps),
     )
 
