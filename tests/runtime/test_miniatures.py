@@ -20,7 +20,15 @@ from anygemm.core.ops.elementwise import (
     Slide,
 )
 from anygemm.core.ops.embedding import Embedding
-from anygemm.core.ops.matmul import Convolution, Dense, DenseMatmul, QuantizedMatmul, Strided
+from anygemm.core.ops.matmul import (
+    Convolution,
+    Dense,
+    DenseMatmul,
+    Glu,
+    QuantizedMatmul,
+    RmsNorm,
+    Strided,
+)
 from anygemm.core.terms import Call, Read
 from anygemm.core.views import View
 from anygemm.formats import FORMATS
@@ -116,7 +124,12 @@ def embedding(rng):
 
 def quantized(rng):
     m, w = pick(rng, 1, 4, 16), stored(rng)
-    return QuantizedMatmul(m, w, matrix(rng, m, w.k), matrix(rng, m, w.n)._replace(dtype="f32"))
+    prologue = pick(rng, None, RmsNorm(1e-5), Glu("silu", w.k), Glu("gelu", w.k + 1))
+    x = matrix(rng, m, 2 * w.k + 4 if isinstance(prologue, Glu) else w.k)
+    if isinstance(prologue, Glu):
+        prologue = prologue._replace(up=prologue.up * x.column_stride)
+    y, residual = matrix(rng, m, w.n)._replace(dtype="f32"), pick(rng, None, matrix(rng, m, w.n))
+    return QuantizedMatmul(m, w, x, y, residual=residual, prologue=prologue)
 
 
 def dense(rng):
