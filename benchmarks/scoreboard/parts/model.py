@@ -69,7 +69,7 @@ def measure(name: str, options: Options) -> Iterator[Reading]:
         checked = load(small, context)
         checked.reserve(slots)
         found = [last_logits(checked, test, ids) for test in tests]
-        new_passes.compile(checked)
+        new_passes.compile(network)
         for done in compiling:
             done.result()
     exact = [np.stack([wanted.result()[row] for row in last_rows(test)]) for test in tests]
@@ -134,10 +134,11 @@ class NewPasses:
             "new step": [partial(self._step, it) for it in sequences],
         }
 
-    def compile(self, small: Network) -> None:
+    def compile(self, network: Network) -> None:
+        """Then the cache must grow, which drops these recordings and keeps their shaders."""
         for passes in self._passes.values():
             for run in passes:
-                run(small)
+                run(network)
 
     def time(self, network: Network, warm_up: float) -> Iterator[Reading]:
         median_seconds([partial(self._step, 1, network)], warm_up, 1)

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ class View(NamedTuple):
     offset: int = 0
 
     @staticmethod
+    @lru_cache(maxsize=2048)
     def contiguous(shape: tuple[int, ...]) -> "View":
         return View(shape, tuple([prod(shape[axis + 1 :]) for axis in range(len(shape))]))
 
@@ -74,6 +76,8 @@ class View(NamedTuple):
 
     def broadcast(self, shape: tuple[int, ...]) -> "View":
         """Repeated to fill `shape`, to which it must broadcast."""
+        if shape == self.shape and 1 not in shape:
+            return self
         own = zip(self.shape, self.strides, strict=True)
         strides = [0 if size == 1 else stride for size, stride in own]
         return View(shape, (0,) * (len(shape) - len(strides)) + tuple(strides), self.offset)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from math import prod
 
 import numpy as np
@@ -42,6 +43,7 @@ from anygemm.runtime.weight import Weight
 MOST_FOLDED = 1 << 24  # elements; a small file could otherwise ask the host for any amount
 _MOST_PARTS = 64  # of one formula
 _F16_RANGE = float(np.finfo(np.float16).max)
+_broadcast_shapes = lru_cache(maxsize=2048)(np.broadcast_shapes)
 
 
 class Builder:
@@ -154,7 +156,7 @@ class Builder:
 
     def elementwise(self, function: str, *values: Value, dtype: DType | None = None) -> Lazy:
         """A function of `core.functions`, broadcast as in NumPy."""
-        shape = np.broadcast_shapes(*(value.shape for value in values))
+        shape = _broadcast_shapes(*[value.shape for value in values])
         dtype = dtype or values[0].dtype
         arguments = [self.lazy(value) for value in values]
         if step := fusion.epilogue(function, arguments, shape, dtype, self.caps):
@@ -232,8 +234,11 @@ class Builder:
     def rearranged(self, value: Value, change: Callable[[View], View]) -> Value:
         """A view. `change` may look only at shapes, since each operand of a formula has it done."""
         if isinstance(value, Lazy):
-            shape = change(View.contiguous(value.shape)).shape
-            return Lazy(shape, value.dtype, with_views(value.term, change), labels=value.labels)
+            term = with_views(value.term, change)
+            view = (
+                term.source.view if isinstance(term, Read) else change(View.contiguous(value.shape))
+            )
+            return Lazy(view.shape, value.dtype, term, labels=value.labels)
         distinct, view = compacted(value)
         return change(view).over(np.ascontiguousarray(distinct))
 

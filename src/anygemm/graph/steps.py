@@ -3,9 +3,10 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from anygemm.core.caps import Caps
-from anygemm.core.op import Op, TensorSpec
+from anygemm.core.op import Op, Stored, TensorSpec
 from anygemm.core.ops.elementwise import RESULT, Elementwise, Gather, Pool, RowKind, Rowwise, Slide
 from anygemm.core.ops.matmul import Glu, RmsNorm
 from anygemm.core.terms import Read, Term, sources, with_sources
@@ -177,13 +178,24 @@ class LinearStep(ProductStep):
         return super().named | ({"norm": self.norm} if self.norm else {})
 
     def jobs(self, caps: Caps) -> Iterator[Job]:
-        activation, residual, first = self._epilogue
-        given = self.x.spec, stored_of(self.weight), (), self._bias, self.out.spec
-        ((_, op),) = linear.describe(*given, activation, None, None).problems
-        op = op._replace(prologue=self.prologue, residual_first=first)
-        if residual:
-            op = op._replace(residual=op.y).placed("residual", residual.view)
+        given = self.x.spec, stored_of(self.weight), self._bias, self.out.spec
+        op = _linear_op(*given, self.prologue, self._epilogue)
         yield Job(op, {**self.named, "y": self.out}, self.weight)
+
+
+@lru_cache(maxsize=2048)  # a model's layers repeat their ops
+def _linear_op(
+    x: TensorSpec,
+    w: Stored,
+    bias: TensorSpec | None,
+    y: TensorSpec,
+    prologue: RmsNorm | Glu | None,
+    epilogue: Epilogue,
+) -> Op:
+    ((_, op),) = linear.describe(x, w, (), bias, y, epilogue.activation, None, None).problems
+    op = op._replace(prologue=prologue, residual_first=epilogue.residual_first)
+    residual = epilogue.residual
+    return op._replace(residual=op.y).placed("residual", residual.view) if residual else op
 
 
 @dataclass(eq=False)

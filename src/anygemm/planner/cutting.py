@@ -46,6 +46,7 @@ def is_contiguous(view: View) -> bool:
     return 0 in view.shape or single_stride(view, 0) == 1
 
 
+@lru_cache(maxsize=2048)  # a model's layers repeat their shapes
 def reshaped(view: View, shape: Shape) -> View | None:
     """The same elements in the same order under another shape, if strides can say that."""
     if 0 in shape:
