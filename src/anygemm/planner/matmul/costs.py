@@ -16,7 +16,7 @@ from anygemm.planner.devices import processors
 _PREPARING = 2200, 0.17
 _ADDING = 1800, 0.13
 # Nanoseconds of one multiprocessor for each element of x that a product's loop takes through these.
-_IN_THE_LOOP = {RmsNorm: 0.014, Glu: 0.055}
+_IN_THE_LOOP = {RmsNorm: 0.025, Glu: 0.055}
 
 
 class Cost(NamedTuple):

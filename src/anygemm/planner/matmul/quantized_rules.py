@@ -4,6 +4,7 @@ Thresholds come from an H100 or H200, unless they say otherwise.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 
@@ -151,6 +152,11 @@ def fragment_times(
 def _on_fragments(name: str, problem: QuantizedMatmul, caps: Caps) -> dict[Choice, float]:
     """A kernel's configs and their modelled times, fastest first."""
     costs = {fragment_config(name, key, caps): it for key, it in FRAGMENT_KERNELS[name][1].items()}
+    if problem.prologue:  # with the registers of `together` too, fewer workgroups are resident
+        costs = {
+            replace(it, together=0) if isinstance(it, OnePass) else it: cost
+            for it, cost in costs.items()
+        }
     return by_time(
         {
             Choice(kernel, splits): time
@@ -211,6 +217,8 @@ def prepare_shader(x: Input, order: Order, k_tiles: int, caps: Caps) -> Prepare 
     most = min(size, caps.max_subgroups, caps.max_invocations // size)
     subgroups = min(most, _power_of_two(-(-octets // (2 * size))))
     held = 2 if octets <= 2 * subgroups * size else 4
+    if x.glu and order.parts == 1 and octets <= 3 * (subgroups // 2) * size:
+        subgroups, held = subgroups // 2, 3  # an octet past the row costs its activations too
     if x.norm and order.parts > 1:  # each part also sums the squares of the whole row
         whole = k_tiles * order.k_tile_octets
         subgroups = min(most, _power_of_two(-(-whole // (SQUARED_TOGETHER * size))))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from anygemm.core.ops.matmul import FloatType
-from anygemm.kernels.matmul.parts.functions import ACTIVATIONS
+from anygemm.kernels.matmul.parts.functions import GATES
 from anygemm.lang import (
     Builder,
     Memory,
@@ -83,7 +83,7 @@ class InputReader:
         apart = self._place(self._b.param("up_offset")) - self._place(self._offset)
         ups, activated = (
             self._up.octet(row + apart, k, further, inside),
-            ACTIVATIONS[self._spec.glu],
+            GATES[self._spec.glu],
         )
         return [activated(gate) * up for gate, up in zip(values, ups, strict=True)]
 

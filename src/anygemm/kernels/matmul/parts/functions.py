@@ -2,12 +2,19 @@
 
 from collections.abc import Callable
 
-from anygemm.lang import Value, exp, f32, fma, select, typed
+from anygemm.lang import Value, exp, f32, fma, inverse_sqrt, select, typed
 
 
 def _sigmoid(x: Value) -> Value:
     decay = exp(-abs(x))  # never overflows
     return select(x < 0.0, decay, 1.0) / (decay + 1.0)
+
+
+def _quick_sigmoid(x: Value) -> Value:
+    """A few last places less exact, with no division, which is most of its time on NVIDIA."""
+    decay = exp(-abs(x))
+    root = inverse_sqrt(decay + 1.0)
+    return select(x < 0.0, decay, 1.0) * (root * root)
 
 
 def _gelu(x: Value) -> Value:
@@ -21,10 +28,16 @@ def _gelu(x: Value) -> Value:
     return x * select(x < 0.0, tail, 1.0 - tail)
 
 
-ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
-    "relu": lambda x: select(x < 0.0, 0.0, x),
-    "gelu": _gelu,
-    "gelu_tanh": lambda x: x * _sigmoid(x * fma(x * x, 0.0713548163, 1.5957691216)),
-    "silu": lambda x: x * _sigmoid(x),
-    "sigmoid": _sigmoid,
-}
+def _built_on(sigmoid: Callable[[Value], Value]) -> dict[str, Callable[[Value], Value]]:
+    return {
+        "relu": lambda x: select(x < 0.0, 0.0, x),
+        "gelu": _gelu,
+        "gelu_tanh": lambda x: x * sigmoid(x * fma(x * x, 0.0713548163, 1.5957691216)),
+        "silu": lambda x: x * sigmoid(x),
+        "sigmoid": sigmoid,
+    }
+
+
+ACTIVATIONS = _built_on(_sigmoid)
+GATES = _built_on(_quick_sigmoid)
+"""The same for a GLU inside a product, where every workgroup repeats them."""
