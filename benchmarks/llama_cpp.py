@@ -28,6 +28,7 @@ LLAMA = "llama.cpp"
 # What takes from llama.cpp each feature that ANYGEMM_DISABLE takes from us.
 SWITCHES = {
     "coopmat": ("COOPMAT", "COOPMAT2"),
+    "fragments": ("COOPMAT2",),
     "subgroups": ("COOPMAT", "COOPMAT2"),  # it has no switch for the rest
     "f16": ("F16", "COOPMAT", "COOPMAT2"),
     "int8": ("INTEGER_DOT_PRODUCT",),

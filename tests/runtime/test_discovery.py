@@ -117,6 +117,18 @@ def test_disabled_features_are_not_used(device, features, monkeypatch):
     ag.device(device).close()
 
 
+def test_without_fragments_the_matrices_stay_and_their_order_is_unknown(monkeypatch):
+    usual = oracle.caps_of("sim:nvidia")
+    monkeypatch.setenv("ANYGEMM_DISABLE", "fragments")
+    caps, x = oracle.caps_of("sim:nvidia"), gaussian(40, 64)
+    assert caps.tiles == tuple(replace(tile, orders=None) for tile in usual.tiles)
+    assert caps.features != usual.features  # so that its tuning goes to another table
+    assert ag.explain(x, SAMPLE.on("sim:nvidia")).kernel == "staged"
+    oracle.check(x, SAMPLE, "sim:nvidia")
+    with pytest.raises(KernelError, match="disabled"):
+        ag.linear(x, SAMPLE.on("sim:nvidia"), kernel="direct")
+
+
 def test_disabling_int8_keeps_the_rest(monkeypatch):
     whole = oracle.caps_of("sim:nvidia")
     monkeypatch.setenv("ANYGEMM_DISABLE", "int8")

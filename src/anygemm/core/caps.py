@@ -79,6 +79,8 @@ class Caps:
     int8_dot: bool = False
     tiles: tuple[MatrixTile, ...] = ()
     """Cooperative-matrix shapes, which need `f16` and `subgroup_size` in `pinnable_sizes`."""
+    probes_orders: bool = True
+    """If not, the tiles' element orders stay unknown."""
     set_aside: tuple[tuple[str, str], ...] = ()
     """Kernels that failed their check on this driver, and why. The runtime fills it in."""
 
@@ -87,6 +89,7 @@ class Caps:
         """Those that it has, by the names that ANYGEMM_DISABLE takes."""
         offered = {
             "coopmat": self.tiles,
+            "no fragments": self.tiles and not self.probes_orders,  # the usual list names tables
             "subgroups": self.subgroup_size,
             "f16": self.f16,
             "int8": self.int8_dot,

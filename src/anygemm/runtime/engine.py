@@ -72,7 +72,7 @@ class Engine(Binder):
         self._launches: dict[tuple[Any, ...], Bound] = {}
         self._scratch: dict[int, Allocation] = {}  # for each of the ops that run abreast
         self._queued_work, self.submission_work = 0, submission_work(caps)
-        tiles = tuple(self._probed(tile) for tile in caps.tiles)
+        tiles = tuple(map(self._probed, caps.tiles)) if caps.probes_orders else caps.tiles
         self.caps = replace(caps, tiles=tiles, set_aside=verdicts.recalled(caps))
         if caps.interface == "webgpu" and caps.f16:  # it cannot be asked, only tried
             halves = HalvesProbe()

@@ -9,7 +9,7 @@ from anygemm.core.caps import Caps
 from anygemm.core.errors import ArgumentError
 from anygemm.layouts import LAYOUTS
 
-_FEATURES = ("coopmat", "subgroups", "f16", "int8")
+_FEATURES = ("coopmat", "fragments", "subgroups", "f16", "int8")
 _TABLES = {"all": ("user", "shipped"), "user": ("user",), "shipped": ("shipped",), "none": ()}
 
 
@@ -58,4 +58,6 @@ def without(caps: Caps, disabled: frozenset[str]) -> Caps:
         caps = replace(caps, f16=False, f16_subnormals=False, tiles=())
     if "coopmat" in disabled:
         caps = replace(caps, tiles=())
+    if "fragments" in disabled:
+        caps = replace(caps, probes_orders=False)
     return replace(caps, int8_dot=False) if "int8" in disabled else caps

@@ -43,7 +43,7 @@ def _along(order: ElementOrder, axis: int, lane: Value) -> Index:
 def order_refusal(tile: MatrixTile) -> str | None:
     """Why fragments of this tile cannot be built by hand, if they cannot."""
     if tile.orders is None:
-        return "the probe found no regular element order in this driver's matrices"
+        return "the probe found no regular element order in this driver's matrices, or is disabled"
     fragments = Fragments(tile, tile.orders)
     if 16 % len(fragments.own_k) or fragments.lanes * len(fragments.own_k) != tile.k:
         return "lanes hold uneven shares of K in this driver's matrices"
