@@ -73,9 +73,9 @@ def test_a_step_is_one_dispatch_and_a_prompt_two():
 @pytest.mark.parametrize(
     ("prompt", "step", "splits"),
     [
-        ((4, 2, 32, 16, 2, 1), (4, 4, 2, 2), 2),
-        ((2, 1, 128, 64, 1, 0), (1, 2, 8, 1), 1),
-        ((8, 1, 16, 16, 2, 1), (16, 1, 1, 2), 4),
+        ((4, 2, 32, 16), (4, 4, 2, 2), 2),
+        ((2, 1, 128, 64), (1, 2, 8, 1), 1),
+        ((8, 1, 16, 16), (16, 1, 1, 2), 4),
     ],
 )
 def test_other_configs(prompt, step, splits):

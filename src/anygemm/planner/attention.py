@@ -27,6 +27,8 @@ from anygemm.planner.family import Bucket, Choice, Family, Listed
 Kernel = Append | AttendKernel | StepKernel | PromptKernel | Join
 
 _MOST_SPLITS = 32
+_DEEPEST_UNSPLIT = 512  # up to here, a join costs a step more than splitting saves
+_MOST_REREAD = 4096  # positions in a step; past these, heads of a group share their loads
 _MOST_PROMPT_SIZE = 256  # of a head; a larger one's sums pass any device's registers
 _KERNELS: dict[str, Any] = {it.name: it for it in (AttendKernel, StepKernel, PromptKernel)}
 _USUALLY_SMALLEST = ("sinks", "q_norm", "k_norm", "page_table", "q", "v", "k", "mask", "rope")
@@ -135,15 +137,19 @@ def _plain_choice(op: Attention, tokens: int, caps: Caps) -> Choice:
 
 
 def _step_choices(op: Attention, caps: Caps) -> Iterator[Choice]:
+    """One wave of workgroups. The thresholds are from an H200, for 32 heads on 8 of size 128."""
     assert caps.subgroup_size
-    lanes, octets = caps.subgroup_size, op.size // 8
-    team = min(_power_above(octets), lanes)
-    splits = _splits(min(op.depth // 256, 4 * processors(caps) // (op.tokens * op.kv_heads)))
-    splits = splits if op.depth > 512 else 1
-    own = -(-octets // team)
-    block = min(_block(op, op.tokens * splits, caps), max(4 // own, 1))
-    unroll = max(min((8 if block == 1 else 4) // _power_above(own), PAGE * team // lanes), 1)
-    for subgroups in (8, 4, 2, 1):
+    lanes, octets, count = caps.subgroup_size, _power_above(op.size // 8), processors(caps)
+    shares = op.tokens * op.depth > _MOST_REREAD
+    team = min(max(octets // 2, 1) if shares or op.depth > 256 else octets, lanes)
+    own = octets // team
+    block = min(op.heads // op.kv_heads, 4, max(8 // own, 1)) if shares else 1
+    unroll = max(min((8 if block == 1 else 4) // own, PAGE * team // lanes), 1)
+    workgroups = op.tokens * op.heads // block
+    room = (2 if block == 1 else 1) * count // workgroups  # as their registers allow
+    splits = _splits(min(op.depth // 128, room)) if op.depth > _DEEPEST_UNSPLIT or shares else 1
+    is_alone = block == splits == 1 and workgroups <= count and op.depth > 128
+    for subgroups in (16, 8, 4, 2, 1)[not is_alone :]:
         yield Choice(AttendStep(lanes, subgroups, block, team, unroll), splits)
 
 
