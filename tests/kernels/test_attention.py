@@ -70,12 +70,21 @@ def test_a_step_is_one_dispatch_and_a_prompt_two():
     assert [len(case.plans[i].dispatches) for i in (0, 2, 3)] == [2, 1, 1]
 
 
+def test_a_deep_pass_is_split_by_default():
+    case = Case(4, 1, 32, sinks=True)
+    sequences = Sequences(case, engine("sim:nvidia"))
+    sequences.attend([(0, 0, 600)], checked=slice(None, None, -97))
+    sequences.attend([(0, 600, 16), (1, 0, 1)], padding=2)
+    sequences.attend([(0, 616, 1), (1, 1, 1)], padding=6)
+    assert all(it.splits > 1 for it in case.plans)
+
+
 @pytest.mark.parametrize(
     ("prompt", "step", "splits"),
     [
-        ((4, 2, 32, 16), (4, 4, 2, 2), 2),
-        ((2, 1, 128, 64), (1, 2, 8, 1), 1),
-        ((8, 1, 16, 16), (16, 1, 1, 2), 4),
+        ((4, 32), (4, 4, 2, 2), 2),
+        ((2, 128), (1, 2, 8, 1), 1),
+        ((8, 16), (16, 1, 1, 2), 4),
     ],
 )
 def test_other_configs(prompt, step, splits):

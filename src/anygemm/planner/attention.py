@@ -27,7 +27,7 @@ from anygemm.planner.family import Bucket, Choice, Family, Listed
 Kernel = Append | AttendKernel | StepKernel | PromptKernel | Join
 
 _MOST_SPLITS = 32
-_DEEPEST_UNSPLIT = 512  # up to here, a join costs a step more than splitting saves
+_DEEPEST_UNSPLIT = 512  # up to here, a join costs more than splitting saves
 _MOST_REREAD = 4096  # positions in a step; past these, heads of a group share their loads
 _MOST_PROMPT_SIZE = 256  # of a head; a larger one's sums pass any device's registers
 _KERNELS: dict[str, Any] = {it.name: it for it in (AttendKernel, StepKernel, PromptKernel)}
@@ -44,7 +44,8 @@ class Attentions(Family[Attention]):
         self.kernels = {it.name: it for it in (AttendStep, AttendPrompt, Attend)}
 
     def ranking(self, op: Attention, caps: Caps) -> dict[str, str]:
-        on_cores = builds_fragments(caps) and _chunk_tokens(op) >= 16
+        tokens = _chunk_tokens(op)  # on an H200, 8 won there at a depth of 2,000, and 4 lost at 100
+        on_cores = builds_fragments(caps) and (tokens >= 16 or (tokens >= 8 and op.depth > 1024))
         return (
             _USES if on_cores else {it: _USES[it] for it in (AttendStep.name, Attend.name, *_USES)}
         )
@@ -140,26 +141,28 @@ def _step_choices(op: Attention, caps: Caps) -> Iterator[Choice]:
     """One wave of workgroups. The thresholds are from an H200, for 32 heads on 8 of size 128."""
     assert caps.subgroup_size
     lanes, octets, count = caps.subgroup_size, _power_above(op.size // 8), processors(caps)
-    shares = op.tokens * op.depth > _MOST_REREAD
-    team = min(max(octets // 2, 1) if shares or op.depth > 256 else octets, lanes)
-    own = octets // team
-    block = min(op.heads // op.kv_heads, 4, max(8 // own, 1)) if shares else 1
+    rows, is_deep = op.tokens * op.heads, op.depth > _DEEPEST_UNSPLIT
+    block = 4 if is_deep and op.tokens * op.depth > _MOST_REREAD else 2 if rows > 2 * count else 1
+    team = min(max(octets // 2, 1) if block > 1 or op.depth > 256 else octets, lanes)
+    own = octets // team  # in a lane
+    block = min(block, op.heads // op.kv_heads, max(8 // own, 1))
     unroll = max(min((8 if block == 1 else 4) // own, PAGE * team // lanes), 1)
-    workgroups = op.tokens * op.heads // block
-    room = (2 if block == 1 else 1) * count // workgroups  # as their registers allow
-    splits = _splits(min(op.depth // 128, room)) if op.depth > _DEEPEST_UNSPLIT or shares else 1
-    is_alone = block == splits == 1 and workgroups <= count and op.depth > 128
-    for subgroups in (16, 8, 4, 2, 1)[not is_alone :]:
-        yield Choice(AttendStep(lanes, subgroups, block, team, unroll), splits)
+    room = (16 if block <= 2 else 8) * count * block // rows  # subgroups, as registers allow
+    splits = _splits(min(op.depth // 128, room // 8)) if is_deep else 1
+    most = 8 if is_deep or op.depth <= 128 else 16
+    for subgroups in (16, 8, 4, 2, 1):
+        if subgroups <= max(min(most, room), 4):
+            yield Choice(AttendStep(lanes, subgroups, block, team, unroll), splits)
 
 
 def _prompt_choices(op: Attention, caps: Caps) -> Iterator[Choice]:
     assert caps.subgroup_size
     for tile in sorted(caps.tiles, key=lambda it: it.m == it.n == it.k, reverse=True):
         for subgroups, turn in ((8, 64), (4, 32), (2, 16)):
-            config = AttendPrompt(tile, caps.subgroup_size, subgroups, 1, turn, turn)
+            config = AttendPrompt(tile, caps.subgroup_size, subgroups, turn)
             workgroups = -(-_chunk_tokens(op) * op.heads * op.batch // (tile.m * subgroups))
-            yield Choice(config, _splits(min(op.depth // 512, processors(caps) // workgroups)))
+            splits = _splits(min(op.depth // 128, processors(caps) // workgroups))
+            yield Choice(config, splits if op.depth > _DEEPEST_UNSPLIT else 1)
 
 
 def _is_aligned(spec: TensorSpec, count: int) -> bool:

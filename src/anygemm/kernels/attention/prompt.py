@@ -1,6 +1,6 @@
 """`attend_prompt`: attention on the matrix cores, for runs of many tokens.
 
-A subgroup takes some tiles of tokens for one query head, and a workgroup's subgroups share a key
+A subgroup takes a tile of tokens for one query head, and a workgroup's subgroups share a key
 head, whose keys and values pass through shared memory a turn at a time. Scores never leave the
 registers: the sums of one product become the left operand of the next, so both need one element
 order.
@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import reduce
-from operator import add, or_
+from operator import add
 
 from anygemm.core.caps import Caps, MatrixTile, Place
 from anygemm.core.ops.attention import PAGE
@@ -35,14 +35,11 @@ from anygemm.lang import (
     minimum,
     muladd,
     select,
-    subgroup_max,
     typed,
     u32,
     u32x4,
     when,
 )
-
-_SLACK = 8.0  # how far a score may pass its row max; a weight of 2⁸ is safe in f16
 
 
 @dataclass(frozen=True)
@@ -52,11 +49,7 @@ class AttendPrompt(Config):
     tile: MatrixTile
     subgroup_size: int
     subgroups: int = 8
-    tiles: int = 1  # of tokens, in a subgroup
     turn: int = 64  # the positions that are staged at once
-    step: int = 64  # and those that are scored at once
-    stages: int = 1  # with two, a turn needs one barrier
-    lazy: int = 1  # whether sums are rescaled only when a row max moves far
 
     def refusal(self, caps: Caps) -> str | None:
         tile, orders = self.tile, self.tile.orders
@@ -77,10 +70,8 @@ class AttendPrompt(Config):
             <= min(caps.max_subgroups, caps.max_invocations // self.subgroup_size)
         ):
             return "the device allows no workgroup of that size"
-        if self.step % tile.k or self.turn % self.step or (PAGE % self.turn and self.turn % PAGE):
-            return "tiles must fill a step, steps a turn, and turns and pages each other"
-        if self.tiles not in (1, 2) or self.stages not in (1, 2):
-            return "it takes one or two tiles, and one or two stages"
+        if self.turn % tile.k or (PAGE % self.turn and self.turn % PAGE):
+            return "tiles must fill a turn, and turns and pages each other"
         return None
 
 
@@ -103,7 +94,7 @@ class PromptKernel:
     @property
     def height(self) -> int:
         """The tokens of a subgroup."""
-        return self.config.tiles * self.config.tile.m
+        return self.config.tile.m
 
     @property
     def pitch(self) -> int:
@@ -114,7 +105,7 @@ class PromptKernel:
     def shared_bytes(self) -> int:
         """Queries pass through it first."""
         config = self.config
-        lines = max(2 * config.turn * config.stages, config.subgroups * config.tile.m)
+        lines = max(2 * config.turn, config.subgroups * config.tile.m)
         return 16 * lines * self.pitch
 
     def workgroups(self, tokens: int) -> int:
@@ -148,50 +139,36 @@ class PromptKernel:
         shared = b.shared("turn", u32x4, self.shared_bytes // 16)
         stager = _Stager(self, b, run, shared, kv_head, stop, begin)
         stager.fetch(begin, stride)
-        head = kv_head * form.group + member
-        tiles = [
-            _Rows(self, io, run, head, block * self.height + at)
-            for at in range(0, self.height, config.tile.m)
-        ]
-        queries = [rows.queries(shared) for rows in tiles]
+        rows = _Rows(self, io, run, kv_head * form.group + member, block * self.height)
+        queries = rows.queries(shared)
         with loop(begin, stop, stride) as first:
-            keys = stager.store()
+            barrier()
+            stager.store()
+            barrier()
             stager.fetch(first + stride, stride)
-            for at in range(0, config.turn, config.step):
-                scores = self._scores(queries, shared, keys + at * self.pitch)
-                weights = [it.weigh(own, first + at) for it, own in zip(tiles, scores, strict=True)]
-                self._add_values(tiles, weights, shared, keys + (config.turn + at) * self.pitch)
-        for rows in tiles:
-            rows.write(split)
+            weights = rows.weigh(self._scores(queries, shared), first)
+            self._add_values(rows.totals, weights, shared)
+        rows.write(split)
 
-    def _scores(
-        self, queries: Sequence[Sequence[Matrix]], shared: Memory, start: Value
-    ) -> list[list[Matrix]]:
+    def _scores(self, queries: Sequence[Matrix], shared: Memory) -> list[Matrix]:
         (_, b_type, sum_type), side = matrix_types(self.config.tile), self.config.tile.m
-        columns = self.config.step // side
-        scores = [[Matrix.splat(sum_type, 0.0)] * columns for _ in queries]
-        for step in range(self.form.size // side):
-            for j in range(columns):
-                at = start + (j * side * self.pitch + step * side // 8)
+        scores = [Matrix.splat(sum_type, 0.0)] * (self.config.turn // side)
+        for step, query in enumerate(queries):
+            for j, total in enumerate(scores):
+                at = j * side * self.pitch + step * side // 8
                 keys = shared.load_matrix(b_type, at, self.pitch, column_major=True)
-                for own, query in zip(scores, queries, strict=True):
-                    own[j] = muladd(query[step], keys, own[j])
+                scores[j] = muladd(query, keys, total)
         return scores
 
     def _add_values(
-        self,
-        tiles: Sequence["_Rows"],
-        weights: Sequence[Sequence[Matrix]],
-        shared: Memory,
-        start: Value,
+        self, totals: Sequence[Var[Matrix]], weights: Sequence[Matrix], shared: Memory
     ) -> None:
         b_type, side = matrix_types(self.config.tile)[1], self.config.tile.m
-        for j in range(self.config.step // side):
-            for step in range(self.form.size // side):
-                at = start + (j * side * self.pitch + step * side // 8)
+        for j, weight in enumerate(weights):
+            for step, total in enumerate(totals):
+                at = (self.config.turn + j * side) * self.pitch + step * side // 8
                 values = shared.load_matrix(b_type, at, self.pitch)
-                for rows, own in zip(tiles, weights, strict=True):
-                    rows.totals[step].value = muladd(own[j], values, rows.totals[step].value)
+                total.value = muladd(weight, values, total.value)
 
 
 class _Stager:
@@ -225,7 +202,6 @@ class _Stager:
             self._own = [(line + at, octet) for at in range(0, turn, threads // octets)]
         self._held = {name: [Var(typed(0, u32x4)) for _ in self._own] for name in "kv"}
         self._pages = [Var(page) for page in run.pages(begin, turn)]
-        self._stage = Var(typed(0, u32))
 
     def fetch(self, first: Value, stride: Value) -> None:
         """It also looks up the next turn's pages."""
@@ -239,20 +215,13 @@ class _Stager:
             for page, later in zip(self._pages, run.pages(first + stride, turn), strict=True):
                 page.value = later
 
-    def store(self) -> Value:
-        """Gives the place of the first key."""
-        config, pitch, start = self._kernel.config, self._kernel.pitch, typed(0, u32)
-        if config.stages == 1:
-            barrier()
-        else:
-            self._stage.value = start = self._stage.value ^ 2 * config.turn * pitch
+    def store(self) -> None:
+        config, pitch = self._kernel.config, self._kernel.pitch
         for i, (offset, octet) in enumerate(self._own):
             is_last = self._is_ragged and i == len(self._own) - 1
             with when(offset < config.turn) if is_last else nullcontext():
                 for at, held in zip((0, config.turn), self._held.values(), strict=True):
-                    self._shared[start + (offset + at) * pitch + octet] = held[i].value
-        barrier()
-        return start
+                    self._shared[(offset + at) * pitch + octet] = held[i].value
 
 
 class _Rows:
@@ -354,7 +323,7 @@ class _Rows:
         return minimum(self._first_token + row, self._run.count - 1)
 
     def _masked(self, scores: dict[Place, Value], first: Value) -> dict[Place, Value]:
-        """Only a step at an edge of what the tile sees pays for comparisons."""
+        """Only a turn at an edge of what the tile sees pays for comparisons."""
         run, form, left = self._run, self._kernel.form, first + self._left
         tokens = {row: self._token(self._top + row) for row in self._row_maxes}
         held = {}
@@ -363,7 +332,7 @@ class _Rows:
                 head = [*run.indices(tokens[row]), self._head]
                 score = adjusted(self._io, score, head, minimum(left + column, run.length - 1))
             held[row, column] = Var(score)
-        at_edge = first + self._kernel.config.step > run.seen(run.position(self._token(0)))[1]
+        at_edge = first + self._kernel.config.turn > run.seen(run.position(self._token(0)))[1]
         if form.window:
             at_edge |= first < run.seen(run.position(self._token(self._side - 1)))[0]
         with when(at_edge):
@@ -376,21 +345,16 @@ class _Rows:
 
     def _rescale(self, highest: dict[int, Value]) -> None:
         """`highest` is of this lane's new scores in each row."""
-        moves = reduce(
-            or_, (highest[row] > it.value + _SLACK for row, it in self._row_maxes.items())
-        )
-        lazy = self._kernel.config.lazy
-        with when(subgroup_max(select(moves, typed(1, u32), 0)).ne(0)) if lazy else nullcontext():
-            shrinks = {}
-            for row, row_max in self._row_maxes.items():
-                before = row_max.value
-                row_max.value = now = self._along_row(maximum, maximum(before, highest[row]))
-                shrinks[row] = exp2(before - now)
-                self._row_sums[row].value *= shrinks[row]
-            for total in self.totals:
-                was, elements = total.value, self._orders.sum.elements
-                shrunk = [was[i] * shrinks[row] for i, (row, _) in enumerate(elements)]
-                total.value = Matrix.build(self._types[2], shrunk)
+        shrinks = {}
+        for row, row_max in self._row_maxes.items():
+            before = row_max.value
+            row_max.value = now = self._along_row(maximum, maximum(before, highest[row]))
+            shrinks[row] = exp2(before - now)
+            self._row_sums[row].value *= shrinks[row]
+        for total in self.totals:
+            was, elements = total.value, self._orders.sum.elements
+            shrunk = [was[i] * shrinks[row] for i, (row, _) in enumerate(elements)]
+            total.value = Matrix.build(self._types[2], shrunk)
 
     def _along_row(self, join: Callable[[Value, Value], Value], value: Value) -> Value:
         bits = (bit for bit, (_, step) in enumerate(self._orders.sum.lane_bits) if step)
