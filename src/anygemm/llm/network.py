@@ -84,7 +84,7 @@ class Network:
         """Take now the cache for so many full sequences, which is otherwise taken as it fills."""
         with self._lock:
             self._budget.require_room(sequences)
-            self._open().cache.reserve([self.context] * sequences)
+            self._open().cache.reserve([self.context] * sequences, self._budget.chunk)
 
     def prompt(self, ids: ArrayLike, slot: int = 0, start: int = 0) -> Logits:
         """Take tokens at the positions from `start`, and give the last one's logits."""
@@ -198,7 +198,7 @@ class Network:
     def _built(self, shape: PassShape, wanted: int) -> tuple[Builder, Value]:
         """A pass's numbers are one input, since each upload costs the host some microseconds."""
         workspace, weights, cache, rope = self._open()
-        g, (first,) = Builder(workspace), shape.table_spec.view.shape
+        g, first = Builder(workspace), cache.table_length(shape)
         feed, last = g.input("pass", (first + shape.tokens + wanted,), I32), first + shape.tokens
         page_table, ids, rows = (
             g.slice(feed, 0, it) for it in (slice(first), slice(first, last), slice(last, None))
