@@ -136,6 +136,18 @@ def test_a_recording_replays_and_is_timed(bench, batches):
     assert bench.value(a) == 2 * 81**batches
 
 
+def test_a_replay_that_was_encoded_ahead_sees_new_data_and_freed_buffers(bench):
+    a, b, backend = bench.filled(1), bench.filled(0), bench.backend
+    replay = backend.record([[bench.launch(a, b)], [bench.launch(b, a)]])
+    for runs in (1, 2, 3):
+        backend.replay(replay)
+        assert bench.value(a) == 9**runs
+    backend.free(b)
+    with pytest.raises(DeviceError, match="freed"):
+        backend.replay(replay)
+    assert bench.value(a) == 9**3
+
+
 def test_threads_compile_together_and_keep_their_own_errors(bench):
     def builds(invocations):
         try:

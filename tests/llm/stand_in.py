@@ -21,7 +21,7 @@ def says(prompt_length, script):
 
 
 class StandIn:
-    def __init__(self, file, device, context, progress):
+    def __init__(self, file, device, context, progress, precision):
         self.vocabulary = len(file.metadata.get("tokenizer.ggml.tokens", range(256))) + 3  # padded
         self.context, self.device = context or 256, SimpleNamespace(id="stand-in")
         self.cache, self.runs, self.closed = defaultdict(list), [], False

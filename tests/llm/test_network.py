@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import anygemm as ag
+from anygemm.core.errors import ArgumentError
+from anygemm.kernels.matmul.base import Product
 from anygemm.llm.network import Network
 from tests.kernels.test_products import validate
 from tests.llm.models import write_model
@@ -46,6 +48,21 @@ def test_a_prompt_and_then_steps(load, device, architecture):
     if device.startswith("sim"):
         for shader in set(shaders_of(network)):
             validate(shader.program())
+
+
+@pytest.mark.parametrize("precision", ["f32", "int8"])
+def test_the_precision_reaches_every_product(tmp_path, precision, monkeypatch):
+    monkeypatch.setenv("ANYGEMM_DISABLE", "coopmat")
+    path, ids = write_model(tmp_path / "model.gguf", layers=1), tokens(19)
+    with ag.open_gguf(path) as file:
+        network = Network(file, "sim:nvidia", precision=precision)
+        with pytest.raises(ArgumentError, match="no precision 'int4'"):
+            Network(file, "sim:nvidia", precision="int4")
+    want, bound = Reference(path).logits(ids), 3e-2 if precision == "int8" else BOUND
+    assert worst_error(network.prompt(ids[:18]), want[17]) < bound
+    assert worst_error(network.step(ids[18:], [0], [18]), want[18:]) < bound
+    products = [it.kernel for it in shaders_of(network) if isinstance(it, Product)]
+    assert {kernel.precision for kernel in products} == {precision}
 
 
 @pytest.mark.parametrize("device", ["sim:nvidia", "sim:minimal", "vulkan"])

@@ -57,9 +57,16 @@ def parse_tests(text: str) -> list[Test]:
 
 
 def time_model(
-    file: GgufFile, tests: Sequence[Test], device: Device, profile: bool, progress: Progress
+    file: GgufFile,
+    tests: Sequence[Test],
+    device: Device,
+    profile: bool,
+    progress: Progress,
+    precision: str | None = None,
 ) -> list[Rate]:
-    network = Network(file, device, max(test.depth + test.tokens for test in tests))
+    network = Network(
+        file, device, max(test.depth + test.tokens for test in tests), precision=precision
+    )
     try:
         rates = []
         for test in tests:

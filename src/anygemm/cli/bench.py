@@ -55,12 +55,14 @@ def bench(
         onnx.bench_onnx(file, inputs or [], dims or [], device, precision, profile, json)
         return
     if tests is not None or profile:
-        others = format, m, n, k, layout, kernel, precision
+        others = format, m, n, k, layout, kernel
         if file is None or any(flag is not None for flag in others):
             raise typer.BadParameter(
-                "--tests and --profile take a file, --device and --json alone."
+                "--tests and --profile take a file, --device, --precision and --json alone."
             )
-        bench_model(file, "pp512,tg128" if tests is None else tests, device, profile, json)
+        bench_model(
+            file, "pp512,tg128" if tests is None else tests, device, precision, profile, json
+        )
         return
     ms = None if m is None else options.parse_sizes(m, "'--m'")
     if file is not None:

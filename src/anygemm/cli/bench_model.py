@@ -8,10 +8,12 @@ from anygemm.gguf_file import open_gguf
 from anygemm.runtime import discovery
 
 
-def bench_model(file: str, tests: str, device_name: str | None, profile: bool, json: bool) -> None:
+def bench_model(
+    file: str, tests: str, device_name: str | None, precision: str | None, profile: bool, json: bool
+) -> None:
     wanted, device = parse_tests(tests), discovery.device(device_name)
     with open_gguf(file) as model:
-        rates = time_model(model, wanted, device, profile, results.progress)
+        rates = time_model(model, wanted, device, profile, results.progress, precision)
     if json:
         records = list(map(_record, rates))
         print_json(

@@ -27,7 +27,11 @@ OutputFlag = Annotated[
 ]
 PrecisionFlag = Annotated[
     str | None,
-    typer.Option("--precision", metavar="NAME", help="For ONNX: f32 or f16. Default: f32."),
+    typer.Option(
+        "--precision",
+        metavar="NAME",
+        help="f32, f16, or for GGUF int8. Default: f32 for ONNX, else the fastest.",
+    ),
 ]
 DimFlag = Annotated[
     list[str] | None,

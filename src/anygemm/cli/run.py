@@ -68,8 +68,8 @@ def run(
             )
         onnx.run_onnx(file, inputs or [], output, device, precision)
         return
-    if inputs or output or precision:
-        raise typer.BadParameter("--input, --output and --precision are for a .onnx file.")
+    if inputs or output:
+        raise typer.BadParameter("--input and --output are for a .onnx file.")
     try:
         Sampling(temperature, top_k, top_p)  # before a download and an upload
     except ArgumentError as error:
@@ -78,7 +78,7 @@ def run(
         raise typer.BadParameter("it needs a PROMPT, and takes no --system.", param_hint="'--raw'")
     opening = [] if system is None else [{"role": "system", "content": system}]
 
-    with Model(file, device, context=context) as model:
+    with Model(file, device, context=context, precision=precision) as model:
         generate = partial(
             model.generate,
             max_tokens=max_tokens,

@@ -52,7 +52,10 @@ class Builder:
     What lies before those stays in f32, since masks are often built from huge numbers.
     """
 
-    def __init__(self, workspace: Workspace, halved: bool = False) -> None:
+    def __init__(
+        self, workspace: Workspace, halved: bool = False, precision: str | None = None
+    ) -> None:
+        self.precision = precision  # of products by stored weights
         self.caps, self.halved, self._workspace = workspace.engine.caps, halved, workspace
         self.label = ""  # of the steps that follow
         self.index_bounds: dict[Storage, int] = {}  # for the inputs that are indices of a table
@@ -201,7 +204,8 @@ class Builder:
         source, prologue, norm = fused or (self.place(x), None, None)
         out = Placed.fresh(source.storage.dtype, (x.shape[0], weight.shape[0]))
         added = None if bias is None else self.place(bias)
-        return self.emit(LinearStep(out, source, added, weight, prologue, norm), x.dtype)
+        step = LinearStep(out, source, added, weight, prologue, norm, self.precision)
+        return self.emit(step, x.dtype)
 
     def along_rows(self, how: RowKind, x: Value, axis: int, epsilon: float = 0.0) -> Lazy:
         lazy, out = self.lazy(x), Placed.fresh(self.held(x.dtype, narrow=True), x.shape)

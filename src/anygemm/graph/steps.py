@@ -11,6 +11,7 @@ from anygemm.core.ops.elementwise import RESULT, Elementwise, Gather, Pool, RowK
 from anygemm.core.ops.matmul import Glu, RmsNorm
 from anygemm.core.terms import Read, Term, sources, with_sources
 from anygemm.core.views import View
+from anygemm.formats import FORMATS
 from anygemm.graph.values import Job, Placed, Step
 from anygemm.ops import linear
 from anygemm.ops.dense import DenseCall, Epilogue
@@ -172,6 +173,7 @@ class LinearStep(ProductStep):
     weight: Weight
     prologue: RmsNorm | Glu | None = None
     norm: Placed | None = None
+    precision: str | None = None
 
     @property
     def named(self) -> dict[str, Placed]:
@@ -179,7 +181,7 @@ class LinearStep(ProductStep):
 
     def jobs(self, caps: Caps) -> Iterator[Job]:
         given = self.x.spec, stored_of(self.weight), self._bias, self.out.spec
-        op = _linear_op(*given, self.prologue, self._epilogue)
+        op = _linear_op(*given, self.prologue, self._epilogue, self.precision)
         yield Job(op, {**self.named, "y": self.out}, self.weight)
 
 
@@ -191,8 +193,11 @@ def _linear_op(
     y: TensorSpec,
     prologue: RmsNorm | Glu | None,
     epilogue: Epilogue,
+    precision: str | None,
 ) -> Op:
-    ((_, op),) = linear.describe(x, w, (), bias, y, epilogue.activation, None, None).problems
+    if precision == "int8" and FORMATS[w.format].element_bytes:  # they have no int8 kernel
+        precision = None
+    ((_, op),) = linear.describe(x, w, (), bias, y, epilogue.activation, precision, None).problems
     op = op._replace(prologue=prologue, residual_first=epilogue.residual_first)
     residual = epilogue.residual
     return op._replace(residual=op.y).placed("residual", residual.view) if residual else op

@@ -27,7 +27,8 @@ Prompt = str | Messages
 class Model(Reopens):
     """A GGUF model on a device. `path` is a file, any shard of one, or `hf:owner/repo/file.gguf`.
 
-    `context` is the most tokens that one sequence may hold. Threads may share a model.
+    `context` is the most tokens that one sequence may hold. `precision` is that of the products;
+    by default, activations are int8 where that is faster. Threads may share a model.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class Model(Reopens):
         *,
         context: int | None = None,
         progress: bool = True,
+        precision: str | None = None,
     ) -> None:
         on_hub = path if isinstance(path, str) and path.startswith(hub.PREFIX) else None
         if on_hub:
@@ -50,11 +52,11 @@ class Model(Reopens):
                 source = file.metadata.get("tokenizer.chat_template")
                 if source and isinstance(source, str):
                     self._template = ChatTemplate(source, self._tokenizer.vocabulary)
-            network = Network(file, device, context, progress)
+            network = Network(file, device, context, progress, precision)
             absolute, self._fingerprint = identity_of(file)
             self._source = on_hub or absolute
         self._path, self._context, self._device = os.fsdecode(path), network.context, network.device
-        self._slots = Slots(network)
+        self._slots, self._precision = Slots(network), precision
 
     @property
     def context(self) -> int:
@@ -139,7 +141,9 @@ class Model(Reopens):
         return f"{self._path!r} on {self._device.id}, context {self._context}"
 
     def _recipe(self) -> Recipe:
-        make = partial(Model, self._source, context=self._context, progress=False)
+        make = partial(
+            Model, self._source, context=self._context, progress=False, precision=self._precision
+        )
         return Recipe(make, self._source, self._fingerprint)
 
     def _answers(

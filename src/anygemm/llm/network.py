@@ -23,6 +23,8 @@ from anygemm.llm.memory import Budget
 from anygemm.llm.models import MODELS
 from anygemm.llm.weights import Weights
 from anygemm.ops.arrays import host_array
+from anygemm.ops.operands import require_one_of
+from anygemm.planner.matmul.quantized_rules import model_precision
 from anygemm.runtime import discovery
 from anygemm.runtime.device import Device
 from anygemm.runtime.internals import engine_of
@@ -52,11 +54,14 @@ class Network:
         device: Device | str | None = None,
         context: int | None = None,
         progress: bool = True,
+        precision: str | None = None,
     ) -> None:
+        require_one_of("precision", precision, ("f32", "f16", "int8"))
         self.model = model = read_architecture(file)
         self.vocabulary, self.context = model.vocabulary, _context(context, model.trained_context)
         self.device = discovery.device(device)
         self._engine = engine = engine_of(self.device)
+        self._precision = precision or model_precision(engine.caps)
         total = sum(info.nbytes for info in file.tensors.values())
         model.require_window(self.context)
         self._budget = Budget(model, self.context, total, engine.caps)
@@ -198,7 +203,7 @@ class Network:
     def _built(self, shape: PassShape, wanted: int) -> tuple[Builder, Value]:
         """A pass's numbers are one input, since each upload costs the host some microseconds."""
         workspace, weights, cache, rope = self._open()
-        g, first = Builder(workspace), cache.table_length(shape)
+        g, first = Builder(workspace, precision=self._precision), cache.table_length(shape)
         feed, last = g.input("pass", (first + shape.tokens + wanted,), I32), first + shape.tokens
         page_table, ids, rows = (
             g.slice(feed, 0, it) for it in (slice(first), slice(first, last), slice(last, None))

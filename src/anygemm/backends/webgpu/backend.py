@@ -11,7 +11,8 @@ from anygemm.backends.webgpu.device import Device, Owned, refuse_destroyed
 from anygemm.backends.webgpu.native import lib
 from anygemm.backends.webgpu.offers import Offer
 from anygemm.backends.webgpu.pipelines import Launch, Pipeline
-from anygemm.backends.webgpu.queue import Commands, Queue
+from anygemm.backends.webgpu.queue import Queue
+from anygemm.backends.webgpu.replays import Replay
 from anygemm.backends.webgpu.timing import Batches, Stopwatch
 from anygemm.backends.webgpu.transfers import Transfers
 from anygemm.core.errors import DeviceError, OutOfMemoryError, SizeError
@@ -117,24 +118,19 @@ class WebGpuBackend(DrivenBackend):
             self._device.require_usable()
             self._queue.flush()
 
-    def record(self, batches: Batches) -> Batches:
-        """WebGPU submits a command buffer only once, so each replay encodes its launches anew."""
+    def record(self, batches: Batches) -> Replay:
         self._device.require_usable()
-        return tuple(tuple(batch) for batch in batches)
+        return Replay(self._device, batches)
 
-    def replay(self, replay: Batches) -> None:
+    def replay(self, replay: Replay) -> None:
         with self._lock:
             self._device.require_usable()
-            self._queue.flush_commands()
-            for batch in replay:
-                commands = Commands(self._device)
-                commands.dispatch(batch)
-                self._queue.submit(commands.finish())
+            replay.run(self._queue)
 
-    def time(self, replay: Batches) -> float:
+    def time(self, replay: Replay) -> float:
         with self._lock:
             self._device.require_usable()
-            return self._stopwatch.time(replay)
+            return self._stopwatch.time(replay.batches)
 
     def synchronize(self) -> None:
         with self._lock:

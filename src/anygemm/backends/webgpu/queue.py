@@ -5,7 +5,8 @@ without error, on a device not known to be lost, and no buffer is destroyed in b
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from weakref import WeakMethod
 
 from anygemm.backends.webgpu.device import Device, Owned, refuse_destroyed
 from anygemm.backends.webgpu.native import Handle, ffi, lib
@@ -67,6 +68,7 @@ class Queue:
         self._open: Commands | None = None
         self._in_flight: deque[int] = deque()
         self._written = False
+        self._chore: WeakMethod[Callable[[], None]] | None = None
 
     def commands(self) -> Commands:
         """What the next `flush` submits."""
@@ -109,7 +111,14 @@ class Queue:
             lib.wgpuDevicePoll(self._device.handle, True, [self._in_flight[0]])
             self._in_flight.popleft()
 
+    def before_waiting(self, chore: Callable[[], None]) -> None:
+        """A method to call once the device has all its work, if its object is then still in use."""
+        self._chore = WeakMethod(chore)
+
     def synchronize(self) -> None:
         self.flush()
+        chore, self._chore = self._chore and self._chore(), None
+        if chore:
+            chore()
         self.wait()
         self._device.collect()

@@ -9,6 +9,7 @@ from functools import partial
 from operator import itemgetter
 
 from anygemm.core.caps import Caps, MatrixTile
+from anygemm.core.op import Precision
 from anygemm.core.ops.matmul import QuantizedMatmul, RmsNorm
 from anygemm.formats import FORMATS
 from anygemm.kernels.matmul.base import Kernel, Order
@@ -65,9 +66,22 @@ def ranking(problem: QuantizedMatmul, caps: Caps) -> dict[str, str]:
     plain = few + many if m <= 8 else many + few
     # A CPU has no matrix cores to gain from, and lavapipe takes minutes to compile `staged`.
     order = plain + order if caps.kind == "cpu" else order + plain
-    if m <= 4 and not builds_fragments(caps):
+    if m <= 4 and not _decodes_on_matrices(caps):
         order = few + order
     return {name: uses[name] for name in order}
+
+
+def _decodes_on_matrices(caps: Caps) -> bool:
+    """Whether fragments serve even one token. Tiles 16 wide, as AMD's are, would waste too much."""
+    return builds_fragments(caps) and any(tile.n <= 8 for tile in caps.tiles)
+
+
+def model_precision(caps: Caps) -> Precision | None:
+    """A model's default. Under "int8", `ranking` still takes an f16 kernel where that is faster."""
+    if caps.kind in ("cpu", "simulated") or _decodes_on_matrices(caps):
+        return None
+    # Apple's GPUs have no packed dot product, though their drivers emulate one.
+    return "int8" if caps.int8_dot and caps.vendor != "apple" else None
 
 
 def _power_of_two(at_least: int) -> int:
