@@ -18,7 +18,7 @@ def ship(origin: Origin, table: Table, fresh: bool = False) -> Path:
     """What is shipped already stays, unless `fresh` is set or it is for other kernels."""
     path = shipped_path(origin)
     if path is None:
-        raise SystemExit(f"{origin.gpu} is of no architecture in planner/architectures.py.")
+        raise SystemExit(f"{origin.gpu} is of no family in planner/devices.")
     if origin.kernel_version != KERNEL_VERSION:
         raise SystemExit(f"The table is for kernels of version {origin.kernel_version}.")
     if path.exists() and not fresh:

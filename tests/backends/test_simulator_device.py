@@ -28,9 +28,9 @@ def contents(device, buffer, dtype, count):
 
 def test_adapters_hide_their_element_orders():
     found = adapters()
-    names = ["nvidia", "rdna3", "arc", "apple", "minimal"]
+    names = ["nvidia", "ampere", "apple", "arc", "rdna2", "rdna3", "rdna4", "xe", "xe2", "minimal"]
     assert [adapter.id for adapter in found] == [f"sim:{name}" for name in names]
-    assert [len(adapter.caps.tiles) for adapter in found] == [3, 1, 1, 0, 0]
+    assert [len(adapter.caps.tiles) for adapter in found] == [3, 3, 0, 1, 0, 1, 1, 0, 1, 0]
     for adapter in found:
         assert adapter.open().caps == adapter.caps
         assert all(tile.orders is None for tile in adapter.caps.tiles)
@@ -60,8 +60,20 @@ def rdna3_places(of, lane, lanes):
     return [(lane % 16, k) if of.use == "a" else (k, lane % 16) for k in range(16)]
 
 
-def arc_places(of, lane, lanes):
-    return [(row, lane) for row in range(of.rows)]
+def rdna4_places(of, lane, lanes):
+    places = [((0, 8, 4, 12)[lane // 16] + e, lane % 16) for e in range(256 // lanes)]
+    return [place[::-1] for place in places] if of.use == "a" else places
+
+
+def intel_places(of, lane, lanes):
+    """Words of two neighbouring k, or of one sum, are dealt to the lanes row by row."""
+    rows, columns = range(of.rows), range(of.columns)
+    words = {
+        "a": [[(r, k), (r, k + 1)] for r in rows for k in columns[::2]],
+        "b": [[(k, c), (k + 1, c)] for k in rows[::2] for c in columns],
+        "sum": [[(r, c)] for r in rows for c in columns],
+    }
+    return [place for word in words[of.use][lane::lanes] for place in word]
 
 
 def probe(device, of, lanes):
@@ -85,7 +97,11 @@ def probe(device, of, lanes):
         ("nvidia", 32, nvidia_places),
         ("rdna3", 64, rdna3_places),
         ("rdna3", 32, rdna3_places),
-        ("arc", 16, arc_places),
+        ("rdna4", 64, rdna4_places),
+        ("rdna4", 32, rdna4_places),
+        ("arc", 8, intel_places),
+        ("arc", 32, intel_places),
+        ("xe2", 16, intel_places),
     ],
 )
 def test_probing_finds_the_hardwares_element_order(name, lanes, places):
@@ -135,9 +151,9 @@ def multiply_16x16x8(b):
         ("nvidia", {"subgroup_size": 32}, multiply_16x16x8, "no tile"),
         ("nvidia", {"subgroup_size": 32}, lambda b: Matrix.splat(A, 0)[8], "a lane holds 8"),
         ("nvidia", {"subgroup_size": 32}, lambda b: Matrix.build(A, [b.lane.to(f16)]), "holds 8"),
-        ("arc", {"subgroup_size": 8, "invocations": 1024}, None, "128 subgroups"),
+        ("xe", {"subgroup_size": 8, "invocations": 1024}, None, "128 subgroups"),
         ("arc", {"subgroup_size": 16}, lambda b: Matrix.splat(A, 0), "no tile"),
-        ("arc", {"subgroup_size": 32}, lambda b: Matrix.length(replace(A, rows=8)), "at 32 lanes"),
+        ("xe2", {"subgroup_size": 32}, lambda b: Matrix.length(replace(A, rows=4)), "at 32 lanes"),
     ],
 )
 def test_compile_refuses_what_the_device_lacks(name, options, trace, message):

@@ -1,12 +1,14 @@
 """Downloads straight into the host's pages, as NVIDIA's devices make them."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import anygemm as ag
 from anygemm.backends.vulkan import adapters, physical
+from anygemm.core.caps import Traits
 from anygemm.llm.network import Network
 from tests.backends.vulkan_bench import BYTES, ERROR_UNKNOWN
 from tests.llm.models import write_model
@@ -15,7 +17,8 @@ from tests.llm.reference import Reference, worst_error
 
 @pytest.fixture(autouse=True)
 def _importing(monkeypatch):
-    monkeypatch.setattr(physical, "_IMPORTING_VENDORS", [adapters()[0].caps.vendor])
+    importing = Traits(imports_pages=True)
+    monkeypatch.setattr(physical, "recognised", lambda caps: replace(caps, traits=importing))
 
 
 @pytest.mark.parametrize("nbytes", [1, 4096, 4097, 5_000_001])

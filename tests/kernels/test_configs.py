@@ -11,7 +11,7 @@ from anygemm.kernels.matmul.parts.functions import ACTIVATIONS
 from tests import oracle
 from tests.oracle import Sample, caps_of, check, configured, gaussian, ragged_k
 
-BY_LANES = {16: "sim:arc", 32: "sim:nvidia", 64: "sim:rdna3"}
+BY_LANES = {16: "sim:xe2", 32: "sim:nvidia", 64: "sim:rdna3"}
 PROBED = ["sim:nvidia", "sim:rdna3"] + ["vulkan"] * ("direct" in oracle.kernels_on("vulkan"))
 STORED = [("Q4_K", "fragment"), ("Q5_0", "k_major"), ("F16", "rows"), ("Q6_K", "fragment")]
 

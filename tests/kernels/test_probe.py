@@ -14,12 +14,12 @@ from tests import oracle
 
 
 @pytest.mark.parametrize(
-    ("profile", "lanes"), [("nvidia", 32), ("rdna3", 64), ("rdna3", 32), ("arc", 16)]
+    ("profile", "lanes"), [("nvidia", 32), ("rdna3", 64), ("rdna3", 32), ("arc", 16), ("xe2", 32)]
 )
 def test_the_hidden_orders_are_recovered(profile, lanes):
     hidden = load_profile(profile)
     assert all(tile.orders is None for tile in hidden.caps.tiles)
-    found = oracle.caps_of(oracle.simulated(profile, subgroup_size=lanes)).tiles
+    found = oracle.caps_of(f"sim:{profile}").at(lanes).tiles
     assert found == hidden.true_tiles[lanes]
 
 

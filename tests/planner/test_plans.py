@@ -15,7 +15,7 @@ from anygemm.kernels import KERNELS
 from anygemm.kernels.matmul.base import Product
 from anygemm.layouts import LAYOUTS, find_packing
 from anygemm.planner import plan
-from anygemm.planner.devices import without_faults
+from anygemm.planner.devices import recognised
 from anygemm.planner.matmul.quantized_rules import CANDIDATES, ranking
 from anygemm.planner.storage import plan_storage, plan_upload
 from tests.oracle import caps_of, kernels_on, precision_of, problem_of
@@ -201,5 +201,5 @@ def test_a_forced_kernel_that_cannot_run_names_those_that_can():
 
 @pytest.mark.parametrize(("lanes", "kept"), [(8, True), (16, False)])
 def test_the_software_drivers_broken_matrices_are_dropped(lanes, kept):
-    caps = replace(caps_of("sim:arc"), name="llvmpipe (LLVM)", subgroup_size=lanes)
-    assert bool(without_faults(caps).tiles) == kept
+    caps = replace(caps_of("sim:arc"), name="llvmpipe (LLVM)", vendor="other", subgroup_size=lanes)
+    assert bool(recognised(caps).tiles) == kept

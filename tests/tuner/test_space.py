@@ -1,7 +1,7 @@
 """Priors, and the choices that they let a search visit."""
 
 import json
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -60,7 +60,7 @@ def test_the_deny_list_holds_only_where_it_was_measured():
     assert tried(16, refuted=True) - tried(16) == denied
     assert "matvec" in tried(4)
     assert tried(16, precision="f32") == {"packed", "matvec"}
-    assert denied <= tried(16, replace(caps, name="NVIDIA A100"))
+    assert denied <= tried(16, caps_of("sim:ampere"))
     assert tried(16, precision="int8") - tried(16) == {"matvec_int8", "packed_int8"}
     assert kernels(dense("f32"), caps, True) - kernels(dense("f32"), caps) == {"subgroup16"}
 

@@ -5,7 +5,7 @@ import pytest
 from anygemm import planner
 from anygemm.core.ops.matmul import Strided
 from anygemm.formats import FORMATS
-from anygemm.planner.architectures import architecture
+from anygemm.planner.devices.families import gpu_family
 from anygemm.planner.storage import plan_storage
 from anygemm.planner.table import Entry, Shape, Table, bucket_of
 from tests.oracle import caps_of, problem_of
@@ -105,8 +105,8 @@ def test_a_tuned_layout_is_only_a_default(caps):
 
 def test_hopper_is_known_by_name():
     for name in ("NVIDIA H100 80GB HBM3", "NVIDIA H200", "NVIDIA H800", "NVIDIA GH200 480GB"):
-        assert architecture("nvidia", name) == "hopper"
-    assert architecture("nvidia", "NVIDIA A100") is architecture("amd", "H100") is None
+        assert gpu_family("nvidia", name).name == "hopper"
+    assert "hopper" not in (gpu_family("nvidia", "A100").name, gpu_family("amd", "H100").name)
 
 
 @pytest.mark.parametrize("field", [{"early": 2}, {"ahead": 9}, {"subgroups": 0}, {"block_m": 0}])

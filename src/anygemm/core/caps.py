@@ -1,6 +1,7 @@
 """What a device is and what it can do."""
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 MAX_PARAMS = 32  # the 128 bytes of push constants that Vulkan guarantees
@@ -49,6 +50,30 @@ class MatrixTile:
 
 
 @dataclass(frozen=True)
+class Traits:
+    """What no driver tells: from the file of the GPU's family, and then from calibration.
+
+    The defaults are for a GPU that we know nothing about. Registers are of 32 bits.
+    """
+
+    family: str | None = None
+    timed: bool = False  # the planner's costs were measured on it
+    lanes: int | None = None  # the subgroup size to pin, if not the usual one
+    invocations: int | None = None  # the most that a workgroup can safely have
+    registers: int | None = 128  # in one lane; with None, there is no budget
+    subgroup_registers: int | None = None  # that the lanes of a subgroup share
+    workgroup_registers: int | None = None
+    matrices: bool = True  # those that the driver offers can be trusted
+    matrix_lanes: int | None = None  # the only subgroup size at which they can
+    fragments: bool = True  # kernels that build fragments are defaults, where the order allows
+    layout: str | None = None  # for weights, if not the one that suits those kernels
+    favoured: tuple[str, ...] = ()  # kernels, by title, that rules may prefer here alone
+    avoided: tuple[str, ...] = ()  # and those that rank last
+    addresses: bool = False  # buffers are passed as addresses, not by descriptors
+    imports_pages: bool = False  # the driver is lent host pages, at no cost to other submissions
+
+
+@dataclass(frozen=True)
 class Caps:
     """A device's identity, limits and features. The defaults are what Vulkan guarantees."""
 
@@ -69,7 +94,10 @@ class Caps:
     max_grid: int = 65535  # workgroups along any one axis
 
     subgroup_size: int | None = None
-    """The usual number of lanes; None without subgroup arithmetic and shuffles."""
+    """The usual number of lanes; None without subgroup arithmetic and shuffles.
+
+    The runtime makes it the one that kernels should pin, which `at` changes.
+    """
     pinnable_sizes: tuple[int, ...] = ()
     """The sizes a program may require, and then gets in full subgroups."""
     max_subgroups: int = 0
@@ -79,10 +107,22 @@ class Caps:
     int8_dot: bool = False
     tiles: tuple[MatrixTile, ...] = ()
     """Cooperative-matrix shapes, which need `f16` and `subgroup_size` in `pinnable_sizes`."""
+    tiles_by_size: tuple[tuple[int, tuple[MatrixTile, ...]], ...] = ()
+    """`tiles` at each pinnable size, since their element orders differ. The runtime fills it in."""
     probes_orders: bool = True
     """If not, the tiles' element orders stay unknown."""
     set_aside: tuple[tuple[str, str], ...] = ()
     """Kernels that failed their check on this driver, and why. The runtime fills it in."""
+    traits: Traits = field(default_factory=Traits)
+    spilling: frozenset[Hashable] = frozenset()
+    """Shaders whose pipelines spilled registers. The runtime fills it in."""
+
+    def at(self, lanes: int | None) -> "Caps":
+        """The device as a kernel sees it that pins this subgroup size, if it can be pinned."""
+        if lanes == self.subgroup_size or lanes not in self.pinnable_sizes:
+            return self
+        tiles = dict(self.tiles_by_size).get(lanes, self.tiles) if self.tiles else ()
+        return replace(self, subgroup_size=lanes, tiles=tiles)
 
     @property
     def features(self) -> tuple[str, ...]:

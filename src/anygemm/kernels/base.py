@@ -29,6 +29,24 @@ class Config:
         """In one invocation, where its fields can make them many."""
         return 0
 
+    @property
+    def registers(self) -> float:
+        """An estimate for one invocation: its sums, their operands, and addresses and counters.
+
+        The planner holds it to the device's budget. `make compilers` shows where it is too low.
+        """
+        return self.accumulators + min(self.accumulators, 48) + 48
+
+    @property
+    def pinned_lanes(self) -> int | None:
+        return getattr(self, "subgroup_size", None) or None
+
+    @property
+    def workgroup_size(self) -> int:
+        """Its `invocations`, or its `subgroups` of pinned lanes; 1 if it has neither."""
+        in_subgroups = getattr(self, "subgroups", 1) * (self.pinned_lanes or 1)
+        return getattr(self, "invocations", in_subgroups)
+
     def refusal(self, caps: Caps) -> str | None:
         """Why it cannot run on a device, if it cannot."""
         return None

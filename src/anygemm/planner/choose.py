@@ -7,6 +7,7 @@ from anygemm.core.caps import Caps
 from anygemm.core.errors import KernelError, SizeError
 from anygemm.core.op import Op
 from anygemm.core.plan import Plan, Planned
+from anygemm.planner.devices import register_budget
 from anygemm.planner.families import family_of
 from anygemm.planner.family import Choice, Schedule
 from anygemm.planner.table import Entry, Table
@@ -21,8 +22,9 @@ def plan(op: Planned, caps: Caps, table: Table | None = None) -> Plan[Planned]:
     """The best plan that fits the device. Pure: equal arguments give an equal plan."""
     family = family_of(op)
     uses, asked = family.ranking(op, caps), family.asked(op)
-    found = {name: _first_fit(name, op, caps) for name in uses}
-    fitting = [name for name in uses if isinstance(found[name], _Fit)]
+    ranked = sorted(uses, key=lambda name: family.kernels[name].title() in caps.traits.avoided)
+    found = {name: _first_fit(name, op, caps) for name in ranked}
+    fitting = [name for name in ranked if isinstance(found[name], _Fit)]
     unused = {}
     for title, entry in table.entries_for(op) if table else ():
         if asked not in (None, entry.kernel):
@@ -112,18 +114,37 @@ def kernel_refusal(name: str, op: Op, caps: Caps) -> str | None:
 def _fitted(choice: Choice, op: Op, caps: Caps) -> _Fit | str | SizeError:
     family = family_of(op)
     try:
-        why = family.config_refusal(choice.kernel, op, caps)
+        why = family.config_refusal(choice.kernel, op, caps.at(choice.kernel.pinned_lanes))
         return why or _Fit(choice, family.schedule(op, caps, choice))
     except SizeError as error:
         return error
 
 
 def _first_fit(name: str, op: Op, caps: Caps) -> _Fit | str | SizeError:
-    """A kernel's first candidate that can run, or why its last cannot."""
+    """A kernel's first candidate that can run within the device's registers, or why none can.
+
+    A kernel that is plain, or asked for, must run: with too few registers it takes its smallest.
+    """
     if refusal := kernel_refusal(name, op, caps):
         return refusal
+    family, crowded = family_of(op), []
     fit: _Fit | str | SizeError = "no config suits this device"
-    for choice in family_of(op).candidates(name, op, caps):
+    for choice in family.candidates(name, op, caps):
         if isinstance(fit := _fitted(choice, op, caps), _Fit):
-            break
-    return fit
+            if _has_registers(fit, caps):
+                return fit
+            crowded.append(fit)
+    if not crowded:
+        return fit
+    if family.kernels[name].is_plain or name == family.asked(op):
+        return min(crowded, key=lambda it: it.choice.kernel.registers)
+    return "every config needs more registers than this device has"
+
+
+def _has_registers(fit: _Fit, caps: Caps) -> bool:
+    config = fit.choice.kernel
+    if config.registers > register_budget(caps, config.workgroup_size, config.pinned_lanes):
+        return False
+    return not caps.spilling or caps.spilling.isdisjoint(
+        it.shader for it in fit.schedule.dispatches() if it.shader.name == config.name
+    )

@@ -45,7 +45,8 @@ class Entry(NamedTuple):
         kind = family_of(op).kernels.get(self.kernel)
         if kind is None:
             return f"there is no kernel {self.kernel!r}"
-        tiles = {f"{tile.m}x{tile.n}x{tile.k}": tile for tile in caps.tiles}
+        lanes = size if isinstance(size := self.config.get("subgroup_size"), int) else None
+        tiles = {f"{tile.m}x{tile.n}x{tile.k}": tile for tile in caps.at(lanes).tiles}
         names = {it.name for it in fields(kind)}
         values: dict[str, Any] = {k: v for k, v in self.config.items() if k not in kind.retired}
         for name, value in values.items():

@@ -5,7 +5,7 @@ from typing import NoReturn, final
 
 from anygemm.backends.base import Adapter
 from anygemm.core.errors import UnpicklableError
-from anygemm.planner.devices import without_faults
+from anygemm.planner.devices import recognised
 from anygemm.planner.table import Table
 from anygemm.runtime import forks
 from anygemm.runtime.engine import Engine
@@ -18,7 +18,8 @@ class Device:
     """A GPU, a software driver or a simulated profile. It opens when first used."""
 
     def __init__(self, adapter: Adapter, disabled: frozenset[str] = frozenset()) -> None:
-        self._adapter, self._caps = adapter, without(without_faults(adapter.caps), disabled)
+        self._adapter = adapter
+        self._caps = without(recognised(adapter.caps, "profile" not in disabled), disabled)
         self._opened: Engine | None = None
         self._opening = threading.Lock()
         self._tuned = Table()  # outlives an engine, since it may be on no disk

@@ -10,13 +10,13 @@ import numpy as np
 
 from anygemm import planner
 from anygemm.backends.base import Backend, Bytes, Launch
-from anygemm.core.caps import Caps, MatrixTile
+from anygemm.core.caps import Caps, FragmentOrders, MatrixTile
 from anygemm.core.errors import ArgumentError, warn_caller
 from anygemm.core.op import Op
 from anygemm.core.plan import Dispatch, Extent, Plan, Planned, Shader
 from anygemm.kernels.setup.halves_probe import HalvesProbe
 from anygemm.kernels.setup.probe import Probe
-from anygemm.planner.devices import submission_work
+from anygemm.planner.devices import submission_work, with_orders
 from anygemm.planner.table import Table
 from anygemm.runtime import verdicts, verification
 from anygemm.runtime.binder import Binder
@@ -72,8 +72,7 @@ class Engine(Binder):
         self._launches: dict[tuple[Any, ...], Bound] = {}
         self._scratch: dict[int, Allocation] = {}  # for each of the ops that run abreast
         self._queued_work, self.submission_work = 0, submission_work(caps)
-        tiles = tuple(map(self._probed, caps.tiles)) if caps.probes_orders else caps.tiles
-        self.caps = replace(caps, tiles=tiles, set_aside=verdicts.recalled(caps))
+        self.caps = replace(with_orders(caps, self._probed), set_aside=verdicts.recalled(caps))
         if caps.interface == "webgpu" and caps.f16:  # it cannot be asked, only tried
             halves = HalvesProbe()
             self.caps = replace(self.caps, f16_subnormals=halves.are_exact(self._found_by(halves)))
@@ -222,10 +221,9 @@ class Engine(Binder):
         self._queued_work = 0
         self.backend.flush()
 
-    def _probed(self, tile: MatrixTile) -> MatrixTile:
-        assert self.caps.subgroup_size
-        probe = Probe(tile, self.caps.subgroup_size)
-        return replace(tile, orders=probe.orders(self._found_by(probe)))
+    def _probed(self, tile: MatrixTile, lanes: int) -> FragmentOrders | None:
+        probe = Probe(tile, lanes)
+        return probe.orders(self._found_by(probe))
 
     def _found_by(self, probe: Probe | HalvesProbe) -> Bytes:
         memory = {name: self.upload(data) for name, data in probe.inputs().items()}

@@ -9,7 +9,7 @@ from anygemm.core.caps import Caps
 from anygemm.core.errors import ArgumentError
 from anygemm.layouts import LAYOUTS
 
-_FEATURES = ("coopmat", "fragments", "subgroups", "f16", "int8")
+_FEATURES = ("coopmat", "fragments", "subgroups", "f16", "int8", "profile")
 _TABLES = {"all": ("user", "shipped"), "user": ("user",), "shipped": ("shipped",), "none": ()}
 
 

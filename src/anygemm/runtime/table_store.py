@@ -10,7 +10,7 @@ from pathlib import Path
 
 from anygemm.core.caps import Caps
 from anygemm.core.errors import FormatError, UnwritableFileError, warn_caller
-from anygemm.planner.architectures import architecture
+from anygemm.planner.devices.families import gpu_family
 from anygemm.planner.table import KERNEL_VERSION, Table
 from anygemm.runtime import settings
 from anygemm.runtime.atomic import write_atomically
@@ -24,7 +24,8 @@ def load_tables(caps: Caps) -> Table:
     """The user's table above the shipped one. A bad file costs a warning, never a product."""
     origin, wanted = Origin.of(caps), settings.tables()
     own = _users(origin) if "user" in wanted else Table()
-    return replace(own, below=_shipped(origin) if "shipped" in wanted else None)
+    ships = "shipped" in wanted and caps.traits.family
+    return replace(own, below=_shipped(origin) if ships else None)
 
 
 def save_table(caps: Caps, found: Table) -> Path:
@@ -57,8 +58,8 @@ def table_path(origin: Origin) -> Path:
 
 
 def shipped_path(origin: Origin) -> Path | None:
-    name = architecture(origin.vendor, origin.gpu)
-    return SHIPPED / f"{origin.interface}-{name}.json" if name else None
+    family = gpu_family(origin.vendor, origin.gpu)
+    return SHIPPED / f"{origin.interface}-{family.name}.json" if family else None
 
 
 def _shipped(origin: Origin) -> Table | None:

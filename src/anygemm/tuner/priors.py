@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from anygemm.core.caps import Caps
-from anygemm.planner.architectures import architecture
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Priors:
 def load_priors(caps: Caps, refuted: bool = False) -> Priors:
     """With `refuted`, nothing is denied."""
     data = json.loads(Path(__file__).with_name("priors.json").read_bytes())
-    own = data["architectures"].get(architecture(caps.vendor, caps.name), {})
+    own = data["architectures"].get(caps.traits.family, {})
     return Priors(
         data["values"],
         data["together"],

@@ -75,7 +75,8 @@ class Space:
         """The group's first field takes nearby values, and the others keep their ratio to it."""
         name, now = group[0], getattr(kernel, group[0])
         if name == "tile":
-            others = [_changed(kernel, tile=tile) for tile in self._caps.tiles if tile != now]
+            tiles = self._caps.at(kernel.pinned_lanes).tiles
+            others = [_changed(kernel, tile=tile) for tile in tiles if tile != now]
             return [other for other in others if self.allows(Choice(other))]
         valid: dict[int, Config] = {}
         for value in self._priors.values_of(kernel.title(), name):

@@ -1,15 +1,15 @@
 """Device profiles: what a device tells of itself, and what it leaves to be probed."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from importlib import resources
-from typing import Any
 
-from anygemm.core.caps import Caps, ElementOrder, FragmentOrders, MatrixTile
+from anygemm.core.caps import Caps, MatrixTile
 from anygemm.core.errors import ArgumentError
+from anygemm.planner.devices.families import gpu_families
 
-PROFILE_NAMES = ("nvidia", "rdna3", "arc", "apple", "minimal")
+_FAMILIES = {it.simulator: it for it in gpu_families() if it.simulator}
+# The first is the default, and the last has only what the specifications guarantee.
+PROFILE_NAMES = (*sorted(_FAMILIES, key=lambda it: (not _FAMILIES[it].traits.timed, it)), "minimal")
 
 
 @dataclass(frozen=True)
@@ -33,32 +33,17 @@ def load_profile(name: str) -> Profile:
         raise ArgumentError(
             f"no simulator profile {name!r}; choose from {', '.join(PROFILE_NAMES)}"
         )
-    file = resources.files("anygemm.backends.simulator") / "profiles" / f"{name}.json"
-    described = json.loads(file.read_text(encoding="utf-8"))
-    limits = described["caps"]
-    true_tiles = {
-        int(lanes): tuple(_tile(tile) for tile in tiles)
-        for lanes, tiles in described.get("tiles", {}).items()
-    }
-    usual_tiles = true_tiles.get(limits.get("subgroup_size"), ())
+    if name not in _FAMILIES:
+        least = Caps("Simulated minimal device", "sim", "simulated", "other", "NumPy", 1 << 32)
+        return Profile(least)
+    family = _FAMILIES[name]
+    usual = family.tiles.get(family.caps["subgroup_size"], ())
     caps = Caps(
         interface="sim",
         kind="simulated",
+        vendor=family.vendor,
         driver="NumPy",
-        pinnable_sizes=tuple(limits.pop("pinnable_sizes", ())),
-        tiles=tuple(MatrixTile(tile.m, tile.n, tile.k) for tile in usual_tiles),
-        **limits,
+        tiles=tuple(MatrixTile(tile.m, tile.n, tile.k) for tile in usual),
+        **family.caps,
     )
-    return Profile(caps, true_tiles)
-
-
-def _tile(described: dict[str, Any]) -> MatrixTile:
-    orders = FragmentOrders(*(_order(described[use]) for use in ("a", "b", "sum")))
-    return MatrixTile(described["m"], described["n"], described["k"], orders)
-
-
-def _order(described: dict[str, list[list[int]]]) -> ElementOrder:
-    return ElementOrder(
-        lane_bits=tuple((row, column) for row, column in described["lane_bits"]),
-        elements=tuple((row, column) for row, column in described["elements"]),
-    )
+    return Profile(caps, family.tiles)

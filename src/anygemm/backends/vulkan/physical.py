@@ -8,6 +8,7 @@ from anygemm.backends.vulkan.conventions import chain, listed, text
 from anygemm.backends.vulkan.instance import VULKAN_1_2, VULKAN_1_3, Instance
 from anygemm.core.caps import Caps, DeviceKind, MatrixTile
 from anygemm.core.errors import DeviceError
+from anygemm.planner.devices import recognised
 
 Structure = TypeVar("Structure", bound=vk.Tagged)
 
@@ -31,10 +32,6 @@ _SUBGROUP_OPERATIONS = (
     | vk.SUBGROUP_FEATURE_SHUFFLE_BIT
 )
 _COMPUTE = vk.SHADER_STAGE_COMPUTE_BIT
-# An H200 starts a dispatch 0.3 to 0.5 µs sooner with no descriptor to fetch. Others are unmeasured.
-_ADDRESSING_VENDORS = ("nvidia",)
-# Imported pages may make every submission dearer on other drivers, and they are unmeasured too.
-_IMPORTING_VENDORS = ("nvidia",)
 _WIDEST_ACCESS = 16  # bytes: a vector of four words, and what matrix loads must be aligned to
 
 
@@ -73,11 +70,10 @@ class PhysicalDevice:
         )
         self.caps = self._caps()
         self.float_controls = float_modes.controls(self._properties_1_2)
-        self.has_addresses = bool(
-            self.features_1_2.bufferDeviceAddress and self.caps.vendor in _ADDRESSING_VENDORS
-        )
+        traits = recognised(self.caps).traits
+        self.has_addresses = bool(self.features_1_2.bufferDeviceAddress and traits.addresses)
         host = self._properties(vk.PhysicalDeviceExternalMemoryHostPropertiesEXT, HOST_MEMORY)
-        imports = self.caps.vendor in _IMPORTING_VENDORS
+        imports = traits.imports_pages
         self.import_alignment: int = host.minImportedHostPointerAlignment if imports else 0
         """Of the host's pages that the driver is lent; 0 if it is lent none."""
 
@@ -148,11 +144,13 @@ class PhysicalDevice:
         storage = self._features(vk.PhysicalDeviceVulkan11Features)
         f16 = bool(self.features_1_2.shaderFloat16 and storage.storageBuffer16BitAccess)
         dot = self._features(vk.PhysicalDeviceShaderIntegerDotProductFeatures, DOT_PRODUCT)
+        # Mesa's driver for Apple's GPUs gives Mesa's own id.
+        vendor = "apple" if self._name.startswith("Apple") else _VENDORS.get(self._core.vendorID)
         return Caps(
             name=self._name,
             interface="vulkan",
             kind=_KINDS.get(self._core.deviceType, "virtual"),
-            vendor=_VENDORS.get(self._core.vendorID, "other"),
+            vendor=vendor or "other",
             driver=self._driver(),
             memory_bytes=memory_bytes,
             multiprocessors=self._multiprocessors(),

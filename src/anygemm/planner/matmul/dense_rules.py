@@ -3,7 +3,6 @@
 The scoreboard's part `dense` checks these rules.
 """
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from math import inf
 
@@ -21,7 +20,6 @@ from anygemm.planner.family import Choice
 from anygemm.planner.matmul.costs import Cost, nanoseconds, workgroups
 from anygemm.planner.matmul.quantized_rules import by_time, tiles_for
 
-_ALCHEMIST = re.compile(r"Arc\b.*\bA\d{2,3}M?\b|\bDG2\b")
 _ARC_WORKGROUPS = 320  # published as enough to fill an Arc A770; not measured here
 
 _Costs = dict[tuple[int, ...], Cost]
@@ -80,8 +78,7 @@ def ranking(problem: DenseMatmul, caps: Caps) -> dict[str, str]:
         "subgroup16": "needs few registers; published, not measured here, to win on Arc Alchemist",
     }
     suits = (
-        caps.vendor == "intel"
-        and _ALCHEMIST.search(caps.name)
+        Subgroup16.title() in caps.traits.favoured
         and problem.x.column_stride == problem.w.at.row_stride == 1
         and next(iter(_packed(problem, caps))).splits == 1
     )
