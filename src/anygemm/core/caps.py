@@ -1,8 +1,7 @@
 """What a device is and what it can do."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 MAX_PARAMS = 32  # the 128 bytes of push constants that Vulkan guarantees
 
@@ -114,8 +113,9 @@ class Caps:
     set_aside: tuple[tuple[str, str], ...] = ()
     """Kernels that failed their check on this driver, and why. The runtime fills it in."""
     traits: Traits = field(default_factory=Traits)
-    spilling: frozenset[Hashable] = frozenset()
-    """Shaders whose pipelines spilled registers. The runtime fills it in."""
+    spilled: tuple[tuple[Any, int], ...] = ()
+    """Configs that spilled registers for the op being planned, and how many."""
+    executes: bool = True  # or else it only compiles
 
     def at(self, lanes: int | None) -> "Caps":
         """The device as a kernel sees it that pins this subgroup size, if it can be pinned."""

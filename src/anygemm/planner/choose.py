@@ -1,12 +1,14 @@
 """Choosing the kernel for an op of any family."""
 
 from collections.abc import Mapping
+from math import inf
 from typing import NamedTuple
 
 from anygemm.core.caps import Caps
 from anygemm.core.errors import KernelError, SizeError
 from anygemm.core.op import Op
 from anygemm.core.plan import Plan, Planned
+from anygemm.kernels.base import Config
 from anygemm.planner.devices import register_budget
 from anygemm.planner.families import family_of
 from anygemm.planner.family import Choice, Schedule
@@ -131,20 +133,22 @@ def _first_fit(name: str, op: Op, caps: Caps) -> _Fit | str | SizeError:
     fit: _Fit | str | SizeError = "no config suits this device"
     for choice in family.candidates(name, op, caps):
         if isinstance(fit := _fitted(choice, op, caps), _Fit):
-            if _has_registers(fit, caps):
+            if _has_registers(choice.kernel, caps):
                 return fit
             crowded.append(fit)
     if not crowded:
         return fit
-    if family.kernels[name].is_plain or name == family.asked(op):
-        return min(crowded, key=lambda it: it.choice.kernel.registers)
-    return "every config needs more registers than this device has"
+    if not family.kernels[name].is_plain and name != family.asked(op):
+        return "every config needs more registers than this device has"
+    spills = dict(caps.spilled)
+    return min(
+        crowded, key=lambda it: (spills.get(it.choice.kernel, inf), it.choice.kernel.registers)
+    )
 
 
-def _has_registers(fit: _Fit, caps: Caps) -> bool:
-    config = fit.choice.kernel
+def _has_registers(config: Config, caps: Caps) -> bool:
+    """Whether it is within the budget, and no larger than any of its kind that spilled."""
     if config.registers > register_budget(caps, config.workgroup_size, config.pinned_lanes):
         return False
-    return not caps.spilling or caps.spilling.isdisjoint(
-        it.shader for it in fit.schedule.dispatches() if it.shader.name == config.name
-    )
+    alike = (it for it, _ in caps.spilled if it.name == config.name)
+    return not any(config == it or config.registers > it.registers for it in alike)

@@ -18,7 +18,7 @@ class Device:
     """A GPU, a software driver or a simulated profile. It opens when first used."""
 
     def __init__(self, adapter: Adapter, disabled: frozenset[str] = frozenset()) -> None:
-        self._adapter = adapter
+        self._adapter, self._disabled = adapter, disabled
         self._caps = without(recognised(adapter.caps, "profile" not in disabled), disabled)
         self._opened: Engine | None = None
         self._opening = threading.Lock()

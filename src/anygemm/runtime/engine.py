@@ -10,13 +10,14 @@ import numpy as np
 
 from anygemm import planner
 from anygemm.backends.base import Backend, Bytes, Launch
+from anygemm.backends.statistics import spills
 from anygemm.core.caps import Caps, FragmentOrders, MatrixTile
-from anygemm.core.errors import ArgumentError, warn_caller
+from anygemm.core.errors import ArgumentError, DeviceError, DeviceLostError, warn_caller
 from anygemm.core.op import Op
 from anygemm.core.plan import Dispatch, Extent, Plan, Planned, Shader
 from anygemm.kernels.setup.halves_probe import HalvesProbe
 from anygemm.kernels.setup.probe import Probe
-from anygemm.planner.devices import submission_work, with_orders
+from anygemm.planner.devices import known_orders, submission_work, with_orders
 from anygemm.planner.table import Table
 from anygemm.runtime import verdicts, verification
 from anygemm.runtime.binder import Binder
@@ -73,7 +74,9 @@ class Engine(Binder):
         self._scratch: dict[int, Allocation] = {}  # for each of the ops that run abreast
         self._queued_work, self.submission_work = 0, submission_work(caps)
         self.caps = replace(with_orders(caps, self._probed), set_aside=verdicts.recalled(caps))
-        if caps.interface == "webgpu" and caps.f16:  # it cannot be asked, only tried
+        if (
+            caps.interface == "webgpu" and caps.f16 and caps.executes
+        ):  # it cannot be asked, only tried
             halves = HalvesProbe()
             self.caps = replace(self.caps, f16_subnormals=halves.are_exact(self._found_by(halves)))
 
@@ -132,9 +135,14 @@ class Engine(Binder):
                 self._plans, op, planner.plan(op, self.caps, self.table)
             )
 
+    @property
+    def planned(self) -> list[Op]:
+        """The ops whose plans are cached."""
+        return list(self._plans)
+
     def sound_plan(self, op: Planned) -> Plan[Planned]:
-        """The best plan whose kernel passes its check."""
-        while not self._is_sound(plan := self.plan(op)):
+        """The best plan that keeps to its registers, and whose kernel passes its check."""
+        while not self._is_sound(plan := self._unspilled(self.plan(op))):
             pass
         return plan
 
@@ -182,11 +190,35 @@ class Engine(Binder):
             self._launches.clear()
         return self._scratch[lane]
 
+    def _unspilled(self, plan: Plan[Planned]) -> Plan[Planned]:
+        """A plan that spills gives way to a smaller one, unless it was timed or is the last."""
+        traits, op, spilled = self.caps.traits, plan.problem, dict[Any, int]()
+        if traits.timed or traits.registers is None or self.caps.kind == "simulated":
+            return plan
+        with self:
+            while plan.chosen not in spilled and (count := self._spills(plan)):
+                spilled[plan.chosen] = count
+                caps = replace(self.caps, spilled=tuple(spilled.items()))
+                plan = self._plans[op] = planner.plan(op, caps, self.table)
+        return plan
+
+    def _spills(self, plan: Plan[Any]) -> int:
+        """Of the kernel itself, since the passes around it have no smaller form."""
+        own = {it.shader for it in plan.dispatches if it.shader.name == plan.kernel}
+        try:
+            told = [self.backend.statistics(self.compile(it).pipeline) for it in own]
+        except DeviceLostError:
+            raise
+        except DeviceError:  # the check reports a shader that the driver refuses
+            return 0
+        return max((spills(it) or 0 for it in told), default=0)
+
     def _is_sound(self, plan: Plan[Any]) -> bool:
         """Try a fast shader once. If it fails, its kernel is set aside, and so is the plan."""
         shaders = (it.shader for it in plan.dispatches if it.shader.name == plan.kernel)
         shader, title = next(shaders, None), plan.chosen.title()
-        if not shader or plan.chosen.is_plain or self.caps.kind == "simulated":  # it has no driver
+        has_driver = self.caps.kind != "simulated" and self.caps.executes
+        if not shader or plan.chosen.is_plain or not has_driver:
             return True
         with self:
             if title in dict(self.caps.set_aside):
@@ -222,6 +254,8 @@ class Engine(Binder):
         self.backend.flush()
 
     def _probed(self, tile: MatrixTile, lanes: int) -> FragmentOrders | None:
+        if not self.caps.executes:
+            return known_orders(self.caps, tile, lanes)
         probe = Probe(tile, lanes)
         return probe.orders(self._found_by(probe))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from anygemm.backends.compile_only import compile_only
 from anygemm.core.caps import Caps
 from anygemm.core.op import Stored, TensorSpec
 from anygemm.planner.table import Table
@@ -22,6 +23,11 @@ def engine_of(it: Device | BaseTensor | Weight) -> Engine:
 def caps_of(device: Device) -> Caps:
     """Without opening it, and so without what the probes add to its engine's `caps`."""
     return device._caps
+
+
+def compiling_twin(device: Device) -> Device:
+    """A device that plans and compiles as this one does, and executes nothing."""
+    return Device(compile_only(device._adapter), device._disabled)
 
 
 def adopt_table(device: Device, found: Table) -> None:

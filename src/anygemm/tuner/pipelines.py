@@ -1,10 +1,11 @@
 """Compiling many plans' shaders side by side."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
+from anygemm.backends.statistics import spills
 from anygemm.core.errors import DeviceLostError
 from anygemm.core.plan import Plan, Shader
 from anygemm.runtime.binder import Compiled
@@ -21,10 +22,8 @@ def _shaders(plans: Iterable[Plan[Any]]) -> list[Shader]:
 class Pipelines:
     """They go into the engine's own cache, by the call that a product would make."""
 
-    def __init__(
-        self, engine: Engine, spill_statistics: Sequence[str], now: Callable[[], float]
-    ) -> None:
-        self._engine, self._spill_statistics, self._now = engine, spill_statistics, now
+    def __init__(self, engine: Engine, now: Callable[[], float]) -> None:
+        self._engine, self._now = engine, now
         self.threads = min(os.cpu_count() or 1, _MOST_THREADS)
         self._pool = ThreadPoolExecutor(self.threads, "anygemm-compile")
         self._builds: dict[Shader, Future[Compiled]] = {}
@@ -68,9 +67,7 @@ class Pipelines:
         with self._engine:
             for shader in _shaders([plan]):
                 told = self._engine.backend.statistics(self._builds[shader].result().pipeline)
-                # The upper half of NVIDIA's number is not part of it.
-                amounts = (int(told.get(name, 0)) & 0xFFFFFFFF for name in self._spill_statistics)
-                most = max(most, sum(amounts))
+                most = max(most, spills(told) or 0)
         return most
 
     def close(self, kept: Iterable[Plan[Any]]) -> None:

@@ -24,7 +24,6 @@ class Prior:
 class Priors:
     values: Mapping[str, Mapping[str, Sequence[int]]]  # by kernel or "any", then field; ascending
     together: Sequence[Sequence[str]]  # fields that grow in proportion
-    spill_statistics: Sequence[str]  # drivers' names for what was spilled
     starts: Sequence[Prior]
     denied: Sequence[Prior]
 
@@ -39,7 +38,6 @@ def load_priors(caps: Caps, refuted: bool = False) -> Priors:
     return Priors(
         data["values"],
         data["together"],
-        data["spill_statistics"],
         [Prior(**item) for item in own.get("starts", ())],
         [] if refuted else [Prior(**item) for item in own.get("denied", ())],
     )

@@ -49,7 +49,7 @@ class TuningRun:
         self._priors = load_priors(self._caps, refuted)
         self._stopwatch = Stopwatch(self._on_gpu, _WARM_UP, ROUNDS, clock or Clock())
         self._now = self._stopwatch.now
-        self._pipelines = Pipelines(self._engine, self._priors.spill_statistics, self._now)
+        self._pipelines = Pipelines(self._engine, self._now)
         self._searches: list[Search] = []  # of this batch
         self._products: list[Tuned] = []
         self._layouts: list[TunedLayout] = []

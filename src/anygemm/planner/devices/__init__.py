@@ -35,6 +35,13 @@ def with_orders(caps: Caps, find: Callable[[MatrixTile, int], FragmentOrders | N
     return replace(caps, tiles=by_size[caps.subgroup_size], tiles_by_size=tuple(by_size.items()))
 
 
+def known_orders(caps: Caps, tile: MatrixTile, lanes: int) -> FragmentOrders | None:
+    """From the family's file, for where the probe cannot run."""
+    family = gpu_family(caps.vendor, caps.name)
+    known = family.tiles.get(lanes, ()) if family else ()
+    return next((it.orders for it in known if replace(it, orders=None) == tile), None)
+
+
 def register_budget(caps: Caps, invocations: int, lanes: int | None) -> float:
     """For each invocation of a workgroup. Where `lanes` is not pinned, the compiler picks them."""
     traits = caps.traits

@@ -1,0 +1,77 @@
+"""What `make compilers` compiles. A case runs or plans ops on a device that only compiles."""
+
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import anygemm as ag
+from anygemm.bench.dry_run import Setup, plan_product
+from anygemm.llm.models import MODELS
+from anygemm.llm.network import Network
+from tests.llm.models import write_model
+
+Case = Callable[[ag.Device], object]
+
+# Formats that decode in different ways, and the numbers of tokens that each meets.
+PRODUCTS = {
+    "Q4_K": (1, 4, 8, 16, 64, 512),
+    "Q6_K": (1, 4, 512),
+    "Q8_0": (1, 32),
+    "IQ2_XS": (1, 512),
+    "MXFP4": (2,),
+    "F16": (1, 512),
+}
+
+
+def product(device: ag.Device, format: str, m: int, n=4096, k=14336, **options) -> None:
+    plan_product(format, m, n, k, Setup(device, **options))
+
+
+def dense(device: ag.Device, dtype: str, m: int, n: int, k: int, transposed=False) -> None:
+    a, b = (
+        np.empty((m, k), dtype),
+        np.empty((n, k), dtype).T if transposed else np.empty((k, n), dtype),
+    )
+    ag.explain(ag.matmul, a, b, device=device)
+
+
+def convolution(device: ag.Device, dtype: str, groups: int) -> None:
+    x, w = np.empty((1, 128, 80, 80), dtype), np.empty((128, 128 // groups, 3, 3), dtype)
+    ag.explain(ag.conv2d, x, w, padding=1, groups=groups, device=device)
+
+
+def model(device: ag.Device, architecture: str) -> None:
+    """A prompt, a token, and a step of several sequences, deep enough that attention is split."""
+    sizes = {"layers": 1, "width": 512, "hidden": 512, "heads": 8, "kv_heads": 2, "head": 128}
+    with tempfile.TemporaryDirectory() as folder:
+        path = write_model(Path(folder, "model.gguf"), architecture, "Q4_K", context=4096, **sizes)
+        with ag.open_gguf(path) as file:
+            network = Network(file, device, progress=False)
+            network.prompt(np.zeros(2048, int))
+            network.step([0], [0], [2048])
+            network.step([0] * 8, range(8), [2049, *[0] * 7])
+
+
+def cases() -> dict[str, Case]:
+    found: dict[str, Case] = {
+        f"product {format} M={m}": partial(product, format=format, m=m)
+        for format, ms in PRODUCTS.items()
+        for m in ms
+    }
+    for m in (1, 8, 512):
+        found[f"product Q4_K M={m} int8"] = partial(product, format="Q4_K", m=m, precision="int8")
+    for dtype in ("float16", "float32"):
+        for m, n, k, transposed in (
+            (4096, 4096, 4096, False),
+            (384, 1280, 2560, True),
+            (513, 1025, 67, False),
+        ):
+            own = partial(dense, dtype=dtype, m=m, n=n, k=k, transposed=transposed)
+            found[f"product {dtype} {m}x{n}x{k}"] = own
+        found[f"convolution {dtype}"] = partial(convolution, dtype=dtype, groups=1)
+    found["convolution depthwise"] = partial(convolution, dtype="float32", groups=128)
+    found |= {f"model {name}": partial(model, architecture=name) for name in MODELS}
+    return found
