@@ -9,6 +9,7 @@ import anygemm as ag
 from anygemm.bench import model as timed
 from anygemm.llm.network import Network
 from tests.llm.models import write_model
+from tests.llm.test_network import shaders_of
 
 
 def test_a_rate_counts_every_sequence_and_not_the_depth(tmp_path, monkeypatch):
@@ -38,17 +39,19 @@ def test_a_profile_has_every_dispatch_of_a_pass(tmp_path):
     with ag.open_gguf(write_model(tmp_path / "m.gguf")) as file:
         tests, device = timed.parse_tests("tg1"), ag.device("sim:minimal")
         (rate,) = timed.time_model(file, tests, device, True, print)
+        network = Network(file, device)
+    network.step([1], [0], [0])
     counts = {(share.part, share.kernel): share.dispatches for share in rate.profile}
-    assert counts["attention", "attend"] == counts["down", "gate"] == 2
-    assert counts["logits", "matvec"] == counts["embedding", "embedding"] == 1
-    assert sum(counts.values()) == 3 + 2 * 9
+    assert counts["attention", "attend"] == counts["ffn_down", "matvec"] == 2
+    assert counts["output", "matvec"] == counts["token_embd", "embedding"] == 1
+    assert sum(counts.values()) == len(shaders_of(network))
 
 
 def test_a_profile_of_more_sequences_than_one_head_takes(tmp_path):
     with ag.open_gguf(write_model(tmp_path / "m.gguf", layers=1)) as file:
         tests, device = timed.parse_tests("tg1x33"), ag.device("sim:minimal")
         (rate,) = timed.time_model(file, tests, device, True, print)
-    assert {"attention", "logits"} <= {share.part for share in rate.profile}
+    assert {"attention", "output"} <= {share.part for share in rate.profile}
 
 
 @pytest.mark.parametrize("text", ["", "pp", "pp0", "pp8x2", "tg8@", "all,pp1"])

@@ -1,7 +1,7 @@
 """What every op provides, so that one code plans, checks, explains, tunes and runs them all."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from anygemm.core.views import View
 Array = NDArray[Any]
 Arrays = Mapping[str, Array]
 DType = np.dtype[Any]
+Rng: TypeAlias = "np.random.Generator"  # which is slow to import
 Shape = tuple[int, ...]
 F32, F16, I32, I64, BOOL = (np.dtype(name) for name in ("f4", "f2", "i4", "i8", "?"))
 
@@ -55,7 +56,7 @@ class Op(Protocol):
     def miniature(self, config: Any) -> "Op":
         """A small op for which `config` gives the same shader, for the check on first use."""
 
-    def example(self, rng: np.random.Generator) -> Arrays:
+    def example(self, rng: Rng) -> Arrays:
         """Values for the inputs that cannot be Gaussian, such as indices."""
 
     def reference(self, arrays: Arrays) -> dict[str, Array]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from anygemm.core.op import F16, Array, Op, Precision, Stored, TensorSpec
+from anygemm.core.op import F16, Array, Op, Precision, Rng, Stored, TensorSpec
 from anygemm.core.plan import Plan
 from anygemm.formats import FORMATS
 from anygemm.layouts import find_packing
@@ -63,7 +63,7 @@ def mismatch(found: Array, expected: Array, tolerance: Array | float) -> str | N
     )
 
 
-def random_buffer(spec: TensorSpec, values: Array | None, rng: np.random.Generator) -> Array:
+def random_buffer(spec: TensorSpec, values: Array | None, rng: Rng) -> Array:
     """A whole buffer: Gaussian floats or small integers, with any `values` in the spec's places."""
     view, dtype = spec
     count = min(view.reach().stop, _DISTINCT_VALUES)
@@ -81,7 +81,7 @@ def decoded(raw: Array, format: str) -> Array:
     return gguf.dequantize(raw, gguf.GGMLQuantizationType[format]).astype(np.float64)
 
 
-def _random_weight(binder: Binder, w: Stored, rng: np.random.Generator) -> tuple[Allocation, Array]:
+def _random_weight(binder: Binder, w: Stored, rng: Rng) -> tuple[Allocation, Array]:
     raw = FORMATS[w.format].random_rows(rng, w.n, w.k)
     values = decoded(raw, w.format)
     return upload_slab(binder, find_packing(FORMATS[w.format], w.layout), raw, w.k), values

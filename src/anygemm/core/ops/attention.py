@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anygemm.core.errors import ArgumentError
-from anygemm.core.op import BOOL, F16, I32, Array, Arrays, Precision, Shape, TensorSpec
+from anygemm.core.op import BOOL, F16, I32, Array, Arrays, Precision, Rng, Shape, TensorSpec
 from anygemm.core.views import View
 
 PAGE = 64  # positions
@@ -258,7 +258,7 @@ class Attention:
         rope = rope and replace(rope, table=_resized(rope.table, (depth, rope.span)))
         return replace(self, q=q, k=k, v=v, y=y, kv=kv, mask=mask, rope=rope)
 
-    def example(self, rng: np.random.Generator) -> Arrays:
+    def example(self, rng: Rng) -> Arrays:
         """Sequences as deep as the cache and the rope's table allow, on shuffled pages."""
         if not isinstance(self.kv, Paged):
             return {}

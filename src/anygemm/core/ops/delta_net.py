@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anygemm.core.errors import ArgumentError
-from anygemm.core.op import F32, I32, Array, Arrays, Precision, Shape, TensorSpec
+from anygemm.core.op import F32, I32, Array, Arrays, Precision, Rng, Shape, TensorSpec
 from anygemm.core.ops.attention import PassShape
 from anygemm.core.views import View
 
@@ -165,7 +165,7 @@ class DeltaNet:
         }
         return replace(self, **specs, shape=shape)  # type: ignore[arg-type]
 
-    def example(self, rng: np.random.Generator) -> Arrays:
+    def example(self, rng: Rng) -> Arrays:
         shape, free = self.shape, rng.permutation(self.states).tolist()
         runs, count = [], shape.tokens - shape.singles
         if shape.chunks and len(free) > 2:

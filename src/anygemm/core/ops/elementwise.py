@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from anygemm.core.functions import FUNCTIONS
-from anygemm.core.op import I32, Array, Arrays, Precision, TensorSpec
+from anygemm.core.op import I32, Array, Arrays, Precision, Rng, TensorSpec
 from anygemm.core.terms import Call, Read, Term
 from anygemm.core.views import View, closed, shrunk
 
@@ -51,7 +51,7 @@ class StridedOp:
     def summary(self) -> str:
         return f"{type(self).__name__.lower()} into {self.y.dtype} {list(self.y.view.shape)}"
 
-    def example(self, rng: np.random.Generator) -> Arrays:
+    def example(self, rng: Rng) -> Arrays:
         """Integers of both signs, and no zero to divide by."""
         integers = {name: x.view.shape for name, x in self.inputs.items() if x.dtype == I32}
         return {name: rng.choice([-7, -2, 1, 3, 8], shape) for name, shape in integers.items()}
@@ -132,7 +132,7 @@ class Gather(StridedOp):
     def miniature(self, config: Any) -> Self:
         return self._shrunk()
 
-    def example(self, rng: np.random.Generator) -> Arrays:
+    def example(self, rng: Rng) -> Arrays:
         return {"x1": rng.integers(self.xs[0].view.shape[-1], size=self.y.view.shape)}
 
     def reference(self, arrays: Arrays) -> dict[str, Array]:

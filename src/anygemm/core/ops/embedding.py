@@ -2,9 +2,7 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from anygemm.core.op import I32, Array, Arrays, Precision, Stored, TensorSpec
+from anygemm.core.op import I32, Array, Arrays, Precision, Rng, Stored, TensorSpec
 from anygemm.core.ops.matmul import DTYPES, LEAST_TOKENS, Strided, packed_rows, shrunk_weight
 from anygemm.core.views import View
 
@@ -39,7 +37,7 @@ class Embedding(NamedTuple):
         m, w = min(self.m, 3), shrunk_weight(self.w, 17)
         return Embedding(m, w, Strided("f32", 0, 1, 1), packed_rows(self.y, m, w.k))
 
-    def example(self, rng: np.random.Generator) -> Arrays:
+    def example(self, rng: Rng) -> Arrays:
         return {"ids": rng.integers(self.w.n, size=self.m)}
 
     def reference(self, arrays: Arrays) -> dict[str, Array]:

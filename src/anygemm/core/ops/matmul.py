@@ -14,6 +14,7 @@ from anygemm.core.op import (
     Arrays,
     DType,
     Precision,
+    Rng,
     Stored,
     TensorSpec,
 )
@@ -228,7 +229,7 @@ class Matmul(NamedTuple):
         operand = self.w._replace(at=at) if name == "w" and isinstance(self.w, Dense) else at
         return type(self)(**{**self._asdict(), name: operand, "batch": batch, "prologue": prologue})
 
-    def example(self, rng: np.random.Generator) -> Arrays:
+    def example(self, rng: Rng) -> Arrays:
         return {}
 
     def reference(self, arrays: Arrays) -> dict[str, Array]:
