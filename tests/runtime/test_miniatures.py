@@ -9,7 +9,8 @@ import pytest
 
 from anygemm.core.functions import FUNCTIONS
 from anygemm.core.op import BOOL, F16, F32, I32, TensorSpec
-from anygemm.core.ops.attention import Attention, Causal, Contiguous
+from anygemm.core.ops.attention import Attention, Causal, Contiguous, PassShape
+from anygemm.core.ops.delta_net import DeltaNet
 from anygemm.core.ops.elementwise import (
     REDUCTIONS,
     RESULT,
@@ -32,10 +33,12 @@ from anygemm.core.ops.matmul import (
 from anygemm.core.terms import Call, Read
 from anygemm.core.views import View
 from anygemm.formats import FORMATS
+from anygemm.llm.kv_cache import Recurrent
 from anygemm.ops.patches import Sliding, describe_convolution
 from anygemm.planner.families import FAMILIES
 from anygemm.planner.storage import plan_storage
 from anygemm.runtime.verification import fault
+from tests.delta_net_oracle import Layer
 from tests.oracle import simulated
 
 SIZES = 1, 2, 3, 4, 7, 16, 17, 64, 130
@@ -150,7 +153,14 @@ def attention(rng):
     return Attention(q, k, v, y, Contiguous(200 - tokens), pick(rng, None, Causal()))
 
 
+def delta_net(rng):
+    shape = pick(rng, PassShape(1, 0, 1, 0), PassShape(600, 2, 0, 0))
+    layer = Layer(2, 1, 8, odd=pick(rng, False, True))
+    return layer.op(shape, Recurrent(2, 8, 4).spec(3))
+
+
 DRAWS = {
+    DeltaNet: delta_net,
     Attention: attention,
     Elementwise: elementwise,
     Rowwise: rowwise,
@@ -205,6 +215,7 @@ def is_trivial(op):
 
 
 SABOTAGE = {
+    DeltaNet: lambda it: {"config": replace(it.config, chunk=4)},
     Attention: lambda it: {"form": replace(it.form, factor=1.0)},
     Elementwise: lambda it: {"term": Call("where", (Read(0), Read(1), Read(2)))},
     Rowwise: lambda it: {"before": Call("abs", (Read(0),))},

@@ -6,6 +6,7 @@ they pass a limit. The result is "y", and the others are "x0" and on.
 
 import struct
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from math import prod
 
 from anygemm.core.caps import MAX_PARAMS, Caps
@@ -18,7 +19,8 @@ from anygemm.core.ops.elementwise import (
     Pool,
     Rowwise,
 )
-from anygemm.core.plan import Dispatch, Shader
+from anygemm.core.plan import Dispatch, Extent, Shader
+from anygemm.core.terms import Read
 from anygemm.core.views import View
 from anygemm.kernels.elementwise.access import (
     INVOCATIONS,
@@ -55,6 +57,17 @@ def plan_elementwise(op: Elementwise, caps: Caps) -> Iterator[Dispatch]:
         output, *inputs = (_access(operand, width) for operand in piece)
         shader = ElementwiseKernel(op.term, tuple(inputs), output, len(sizes), width, _halves(caps))
         yield _dispatch(shader, piece, (*sizes[:-1], sizes[-1] // width), {}, caps)
+
+
+def copy_to_scratch(source: Extent, offset: int, caps: Caps) -> Iterator[Dispatch]:
+    """For an operand that a device has no binding for."""
+    y, x = (
+        TensorSpec(View((source.size // 4,), (1,), at // 4), I32) for at in (offset, source.offset)
+    )
+    operands = {"y": "scratch", "x0": source.operand}
+    for it in plan_elementwise(Elementwise(y, (x,), Read(0)), caps):
+        buffers = {name: at._replace(operand=operands[name]) for name, at in it.buffers.items()}
+        yield replace(it, buffers=buffers)
 
 
 def plan_rows(op: Rowwise, caps: Caps) -> Iterator[Dispatch]:

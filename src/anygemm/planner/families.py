@@ -4,11 +4,13 @@ from typing import Any
 
 from anygemm.core.op import Op
 from anygemm.core.ops.attention import Attention
+from anygemm.core.ops.delta_net import DeltaNet
 from anygemm.core.ops.elementwise import Elementwise, Gather, Pool, Rowwise
 from anygemm.core.ops.embedding import Embedding
 from anygemm.core.ops.matmul import Convolution, DenseMatmul, QuantizedMatmul
 from anygemm.planner import elementwise, embedding
 from anygemm.planner.attention import Attentions
+from anygemm.planner.delta_net import DeltaNets
 from anygemm.planner.family import Family, OneKernel
 from anygemm.planner.matmul.families import Convolutions, DenseProducts, QuantizedProducts
 
@@ -17,6 +19,7 @@ FAMILIES: dict[type[Op], Family[Any]] = {
     DenseMatmul: DenseProducts(),
     Convolution: Convolutions(),
     Attention: Attentions(),
+    DeltaNet: DeltaNets(),
     Embedding: OneKernel("embedding", embedding.plan_embedding),
     Elementwise: OneKernel("elementwise", elementwise.plan_elementwise),
     Rowwise: OneKernel("rows", elementwise.plan_rows),

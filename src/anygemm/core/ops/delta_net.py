@@ -94,11 +94,12 @@ class DeltaNet:
         for name, shape in self._shapes(self.shape, self.heads, key_heads, self.states).items():
             view, dtype = specs[name]
             is_dense = view.strides[-1] == 1 or shape[-1] == 1
-            if name == "state":
-                is_dense = view == View.contiguous(shape)
+            if name in ("conv", "state", "y"):
+                is_dense = view.strides == View.contiguous(shape).strides
+                is_dense &= name == "conv" or not view.offset
             if view.shape != shape or not is_dense or dtype != (I32 if name == "table" else F32):
                 raise ArgumentError(
-                    f"A delta-net's {name} must be 32-bit and {shape}, with contiguous rows. It is "
+                    f"A delta-net's {name} must be 32-bit and {shape}, and contiguous. It is "
                     f"{dtype} {view.shape}, with strides {view.strides}."
                 )
 
@@ -146,6 +147,13 @@ class DeltaNet:
         return self.conv.view.shape[-1]
 
     @property
+    def is_aligned(self) -> bool:
+        """Whether every row of channels starts at a multiple of four floats."""
+        qkv, gate = self.qkv.view, self.gate.view
+        starts = (it.offset for it in (qkv, gate, self.conv.view, self.norm.view))
+        return not any(it % 4 for it in (*starts, qkv.strides[0], gate.strides[0]))
+
+    @property
     def work(self) -> int:
         return 3 * self.shape.tokens * self.heads * self.size**2
 
@@ -163,6 +171,7 @@ class DeltaNet:
             name: TensorSpec(View.contiguous(it), I32 if name == "table" else F32)
             for name, it in shapes.items()
         }
+        specs["norm"] = TensorSpec(View((self.size,), (1,), int(not self.is_aligned)), F32)
         return replace(self, **specs, shape=shape)  # type: ignore[arg-type]
 
     def example(self, rng: Rng) -> Arrays:
@@ -171,7 +180,10 @@ class DeltaNet:
         if shape.chunks and len(free) > 2:
             runs.append(StateRun(count, free.pop(), free.pop(), count // 2, free.pop()))
         runs += [StateRun(1, state, state) for state in free[: shape.singles]]
-        return {"table": state_table(shape, runs), "a": -rng.uniform(0.01, 0.5, self.heads)}
+        state = rng.standard_normal(self.state.view.shape, F32)
+        state[:, :, self.size :] = state[:, np.arange(self.heads) % self.key_heads, self.size :]
+        a = -rng.uniform(0.01, 0.5, self.heads)
+        return {"table": state_table(shape, runs), "state": state, "a": a}
 
     def reference(self, arrays: Arrays) -> dict[str, Array]:
         heads, size, past = self.heads, self.size, self.taps - 1
