@@ -9,8 +9,12 @@ import numpy as np
 
 import anygemm as ag
 from anygemm.bench.dry_run import Setup, plan_product
+from anygemm.core.ops.attention import PassShape
+from anygemm.core.ops.delta_net import state_spec
 from anygemm.llm.models import MODELS
 from anygemm.llm.network import Network
+from anygemm.runtime.internals import engine_of
+from tests.delta_net_oracle import Layer
 from tests.llm.models import write_model
 
 Case = Callable[[ag.Device], object]
@@ -55,6 +59,12 @@ def model(device: ag.Device, architecture: str) -> None:
             network.step([0] * 8, range(8), [2049, *[0] * 7])
 
 
+def delta_net(device: ag.Device) -> None:
+    """Qwen3.5-9B's: a prompt beside single tokens, and a step."""
+    for shape in (PassShape(512, 2, 4, 0), PassShape(8, 0, 8, 0)):
+        engine_of(device).plan(Layer(32, 16, 128).op(shape, state_spec(8, 32, 128, 4)))
+
+
 def cases() -> dict[str, Case]:
     found: dict[str, Case] = {
         f"product {format} M={m}": partial(product, format=format, m=m)
@@ -73,5 +83,6 @@ def cases() -> dict[str, Case]:
             found[f"product {dtype} {m}x{n}x{k}"] = own
         found[f"convolution {dtype}"] = partial(convolution, dtype=dtype, groups=1)
     found["convolution depthwise"] = partial(convolution, dtype="float32", groups=128)
+    found["delta-net"] = delta_net
     found |= {f"model {name}": partial(model, architecture=name) for name in MODELS}
     return found
