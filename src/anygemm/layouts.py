@@ -107,6 +107,13 @@ class Packing:
     def slab_bytes(self, rows: int, k: int) -> int:
         return self.codebook_at(rows, k) + self.format.codebook_bytes
 
+    def pitch(self, rows: int, k: int) -> int:
+        """From a slab to the next in a stack's bank, so that any device can bind each by itself."""
+        return -(-self.slab_bytes(rows, k) // 256) * 256
+
+    def bank_bytes(self, count: int, rows: int, k: int) -> int:
+        return (count - 1) * self.pitch(rows, k) + self.slab_bytes(rows, k)
+
     def block_stride(self, rows: int) -> int:
         """Tiles from one block of a row to the next."""
         return self.tiles(rows) if self.layout.repacks else 1

@@ -68,10 +68,11 @@ def test_the_source_may_change_afterwards_on_vulkan():
         np.testing.assert_array_equal(w.raw(), SAMPLE.raw)
 
 
-def test_a_stack_keeps_its_rows():
-    sample = Sample.encoding(gaussian(2, 3, 16, 32), "Q5_1")
+@pytest.mark.parametrize(("rows", "layout"), [(16, "fragment"), (3, "rows")])
+def test_a_stack_is_repacked_like_any_weight(rows, layout):
+    sample = Sample.encoding(gaussian(2, 3, rows, 32), "Q5_1")
     w = sample.on("sim:nvidia")
-    assert (w.shape, w.layout) == ((2, 3, 16, 32), "rows")
+    assert (w.shape, w.layout) == ((2, 3, rows, 32), layout)
     np.testing.assert_array_equal(w.raw(), sample.raw)
     np.testing.assert_array_equal(w.dequantize(), sample.values)
 
@@ -100,7 +101,6 @@ def test_empty_weights(shape):
         ({"raw": gaussian(64, 6), "format": "F32"}, "Transpose"),
         ({"layout": "columns"}, "k_major"),
         ({"layout": ["rows"]}, "k_major"),
-        ({"shape": (2, 3, 64), "layout": "fragment"}, "stack"),
         ({"device": "tpu"}, "no device"),
     ],
 )

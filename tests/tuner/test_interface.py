@@ -102,7 +102,7 @@ def test_the_command_tunes_a_file(run, model):
         ("Q4_K", "matvec"),
         ("Q8_0", "matvec"),
     ]
-    assert [it["format"] for it in found["layouts"]] == ["Q4_K"]  # a stack keeps `rows`
+    assert [it["format"] for it in found["layouts"]] == ["Q4_K"]  # a stack's is not tuned
     assert "Q8_1" in found["skipped"][0]["product"]
     assert found["table"].endswith(".json")
     assert "from your tuning table" in run("explain", model, "a", *flags).out

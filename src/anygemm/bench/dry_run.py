@@ -1,6 +1,6 @@
 """Planning an op from its shapes alone, so that no weight has to be read or uploaded."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from anygemm.core.errors import ArgumentError, OutOfMemoryError
 from anygemm.core.op import F32, TensorSpec
@@ -27,10 +27,6 @@ class Setup:
     layout: str | None = None
     kernel: str | None = None
     precision: str | None = None
-
-    def for_tensor(self, tensor: TensorInfo) -> "Setup":
-        """A stack of matrices is uploaded without repacking, unless it is taken apart."""
-        return replace(self, layout=self.layout or "rows") if len(tensor.shape) > 2 else self
 
 
 def plan_product(format: str, m: int, n: int, k: int, setup: Setup) -> Plan[Matmul]:
@@ -66,7 +62,7 @@ def plan_tensor(tensor: TensorInfo, m: int, setup: Setup) -> Plan[Matmul]:
             "`anygemm inspect` lists the shapes."
         )
     n, k = tensor.shape[-2:]
-    return plan_product(tensor.format, m, n, k, setup.for_tensor(tensor))
+    return plan_product(tensor.format, m, n, k, setup)
 
 
 def attention_of(file: GgufFile, m: int, depth: int) -> Attention:

@@ -86,7 +86,7 @@ def time_file(
     outcomes = [
         outcome
         for case, tensor in distinct_matrices(file).items()
-        for outcome in _time_tensor(file, tensor, case, ms, setup.for_tensor(tensor), progress)
+        for outcome in _time_tensor(file, tensor, case, ms, setup, progress)
     ]
     return (
         [outcome for outcome in outcomes if isinstance(outcome, Timed)],

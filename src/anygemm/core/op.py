@@ -28,13 +28,23 @@ class TensorSpec(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """An N × K weight on a device. As the input "w", its slabs are the buffers "w0" and on."""
+    """An N × K weight on a device. As the input "w", its slabs are the buffers "w0" and on.
+
+    A stack's matrices go in *banks*. A buffer holds the same slab of all a bank's matrices, end to
+    end, and the buffers are numbered as [bank][slab].
+    """
 
     format: str
     layout: str
     n: int
     k: int
     slabs: tuple[int, ...]  # the rows in each
+    banks: tuple[int, ...] = ()  # the matrices in each, if it is a whole stack
+    place: int = 0  # in its bank, if it is one matrix of a stack
+
+    def matrix(self, number: int) -> "Stored":
+        """One matrix of a stack, whose bank's buffers are then "w0" and on."""
+        return self._replace(banks=(), place=number % self.banks[0]) if self.banks else self
 
 
 class Op(Protocol):

@@ -185,6 +185,11 @@ class LinearStep(ProductStep):
         yield Job(op, {**self.named, "y": self.out}, self.weight)
 
 
+def precision_for(w: Stored, asked: str | None) -> str | None:
+    """Weights that are floats have no int8 kernel."""
+    return None if asked == "int8" and FORMATS[w.format].element_bytes else asked
+
+
 @lru_cache(maxsize=2048)  # a model's layers repeat their ops
 def _linear_op(
     x: TensorSpec,
@@ -195,8 +200,7 @@ def _linear_op(
     epilogue: Epilogue,
     precision: str | None,
 ) -> Op:
-    if precision == "int8" and FORMATS[w.format].element_bytes:  # they have no int8 kernel
-        precision = None
+    precision = precision_for(w, precision)
     ((_, op),) = linear.describe(x, w, (), bias, y, epilogue.activation, precision, None).problems
     op = op._replace(prologue=prologue, residual_first=epilogue.residual_first)
     residual = epilogue.residual

@@ -9,8 +9,8 @@ program = b.program
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Generic, TypeVar
@@ -26,6 +26,9 @@ ZERO_PARAM = "zero"
 """The parameter behind `opaque`, to which every dispatch gives 0."""
 
 _tracing: ContextVar[Builder] = ContextVar("tracing")
+_enclosing: ContextVar[Callable[[Builder], AbstractContextManager[None]] | None] = ContextVar(
+    "enclosing", default=None
+)
 
 
 class Var(Generic[Held]):
@@ -49,17 +52,17 @@ class Var(Generic[Held]):
 class Memory:
     """A storage buffer or a shared array, indexed in elements."""
 
-    def __init__(self, array: Array, writable: bool) -> None:
-        self._array, self._writable = array, writable
+    def __init__(self, array: Array, writable: bool, start: Value | None = None) -> None:
+        self._array, self._writable, self._start = array, writable, start
 
     def view(self, element: Type) -> Memory:
         """The same buffer with another element type, for wider or narrower accesses."""
         if self._array.binding is None:
             raise TypeError("shared memory has one element type")
-        return Memory(replace(self._array, element=element), self._writable)
+        return Memory(replace(self._array, element=element), self._writable, self._start)
 
     def __getitem__(self, index: Index) -> Value:
-        return Value(emit("load", self._array.element, typed(index, u32).op, attr=self._array))
+        return Value(emit("load", self._array.element, self._at(index), attr=self._array))
 
     def __setitem__(self, index: Index, value: Operand) -> None:
         self._write("store", index, value)
@@ -78,15 +81,20 @@ class Memory:
     def load_matrix(
         self, of: MatrixType, index: Index, stride: Index, *, column_major: bool = False
     ) -> Matrix:
-        place = typed(index, u32).op, typed(stride, u32).op
+        place = self._at(index), typed(stride, u32).op
         return Matrix(emit("matrix_load", of, *place, attr=MatrixAccess(self._array, column_major)))
 
     def store_matrix(
         self, matrix: Matrix, index: Index, stride: Index, *, column_major: bool = False
     ) -> None:
         self._require_writable()
-        place = typed(index, u32).op, typed(stride, u32).op
+        place = self._at(index), typed(stride, u32).op
         emit("matrix_store", None, *place, matrix.op, attr=MatrixAccess(self._array, column_major))
+
+    def _at(self, index: Index) -> Op:
+        if self._start is not None:
+            index = self._start * (16 // self._array.element.nbytes) + index
+        return typed(index, u32).op
 
     def _atomic(self, name: str, index: Index, bits: Value) -> None:
         if self._array.binding is None or self._array.element != u32:
@@ -95,7 +103,7 @@ class Memory:
 
     def _write(self, name: str, index: Index, value: Operand) -> None:
         self._require_writable()
-        args = typed(index, u32).op, typed(value, self._array.element).op
+        args = self._at(index), typed(value, self._array.element).op
         emit(name, None, *args, attr=self._array)
 
     def _require_writable(self) -> None:
@@ -115,21 +123,29 @@ class Builder:
         f16_subnormals: bool = False,
     ) -> None:
         self.program = Program(name, invocations, subgroup_size, f16_subnormals, (), (), (), [])
-        self._fixed: dict[str, int] = {}
+        self._fixed: dict[str, Index] = {}
+        self._starts: dict[str, Value] = {}
+        self._strides: dict[str, Callable[[Value], Value]] = {}
+        self._workgroup: tuple[Value, Value, Value] | None = None
+        self._enclosure = ExitStack()
 
     def __enter__(self) -> Builder:
         self._outer = open_blocks.set([self.program.body]), _tracing.set(self)
+        if enclose := _enclosing.get():
+            self._enclosure.enter_context(enclose(self))
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._enclosure.close()
         open_blocks.reset(self._outer[0])
         _tracing.reset(self._outer[1])
 
     def buffer(self, name: str, element: Type, *, writable: bool = False) -> Memory:
-        """Declare the next storage buffer."""
-        slots = self.program.buffers
-        self.program = replace(self.program, buffers=(*slots, BufferSlot(name, writable)))
-        return Memory(Array(name, element, binding=len(slots)), writable)
+        """Declare the next storage buffer; asking for a name again gives the same one."""
+        if (slot := BufferSlot(name, writable)) not in self.program.buffers:
+            self.program = replace(self.program, buffers=(*self.program.buffers, slot))
+        array = Array(name, element, binding=self.program.buffers.index(slot))
+        return Memory(array, writable, self._starts.get(name))
 
     def shared(self, name: str, element: Type, length: int) -> Memory:
         array = Array(name, element, length=length)
@@ -138,9 +154,24 @@ class Builder:
         self.program = replace(self.program, shared=(*self.program.shared, array))
         return Memory(array, writable=True)
 
-    def fix(self, **values: int) -> None:
-        """Make these parameters constants from here on, since a program may have only 32."""
+    def fix(self, **values: Index) -> None:
+        """Give these parameters their values from here on. A program may have only 32 others."""
         self._fixed |= values
+
+    def shift(self, **starts: Value) -> None:
+        """Have these buffers, once declared, begin so many times 16 bytes into their bindings."""
+        self._starts |= starts
+
+    def redirect(self, **strides: Callable[[Value], Value]) -> None:
+        """Have functions give the places along these axes, in `stride`."""
+        self._strides |= strides
+
+    def stride(self, name: str) -> Callable[[Value], Value]:
+        """What gives the place of an index: its product with this parameter, unless redirected."""
+        if name in self._strides:
+            return self._strides[name]
+        step = self.param(name)
+        return lambda index: index * step
 
     def param(self, name: str) -> Value:
         """A u32 given with each dispatch; asking for a name again gives the same one."""
@@ -157,7 +188,13 @@ class Builder:
 
     @property
     def workgroup(self) -> tuple[Value, Value, Value]:
+        if self._workgroup:
+            return self._workgroup
         return _builtin("workgroup_x"), _builtin("workgroup_y"), _builtin("workgroup_z")
+
+    @workgroup.setter
+    def workgroup(self, place: tuple[Value, Value, Value]) -> None:
+        self._workgroup = place
 
     @property
     def subgroup(self) -> Value:
@@ -170,6 +207,16 @@ class Builder:
     @property
     def subgroup_size(self) -> Value:
         return _builtin("subgroup_size")
+
+
+@contextmanager
+def enclosed(enclose: Callable[[Builder], AbstractContextManager[None]]) -> Iterator[None]:
+    """Trace the body of any program built in here inside `with enclose(its builder)`."""
+    outer = _enclosing.set(enclose)
+    try:
+        yield
+    finally:
+        _enclosing.reset(outer)
 
 
 def opaque(number: int) -> Value:

@@ -3,7 +3,7 @@
 The user's own operands might be zeros, on which any kernel is right.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 
 from anygemm.backends.base import Replay
 from anygemm.core.op import Array, Op, Stored, TensorSpec
+from anygemm.core.ops.experts import RoutedMatmul
 from anygemm.core.plan import Plan
 from anygemm.core.views import View
 from anygemm.formats import FORMATS
@@ -39,7 +40,7 @@ def harness_bytes(op: Op, on_gpu: bool) -> int:
 
 
 def matrix_bytes(w: Stored, on_gpu: bool) -> int:
-    nbytes = w.n * FORMATS[w.format].row_bytes(w.k)
+    nbytes = (sum(w.banks) or 1) * w.n * FORMATS[w.format].row_bytes(w.k)
     return nbytes * copy_count(nbytes, on_gpu)
 
 
@@ -99,12 +100,16 @@ class Harness:
             {name: self._engine.upload(data) for name, data in self._state.items()}
             for _ in range(nbytes and copy_count(nbytes, is_gpu(device)) - 1)
         ]
+        self._routings: list[dict[str, Allocation]] = [{}]
+        if isinstance(op, RoutedMatmul):
+            self._routings += self._other_routings(op, arrays["ids"])
         self._oracle = Oracle(op, arrays, _CHECKED_ROWS)
 
     def matrix(self, w: Stored) -> Matrix:
         """Uploaded when first asked for. Every layout holds the same values."""
         if w not in self._matrices:
-            self._matrices[w] = random_matrix(w.format, w.n, w.k, self._device, w.layout)
+            stack = (sum(w.banks),) if w.banks else ()
+            self._matrices[w] = random_matrix(w.format, w.n, w.k, self._device, w.layout, stack)
         return self._matrices[w]
 
     @property
@@ -142,7 +147,18 @@ class Harness:
 
     def _cold(self, op: Op) -> Sequence[Mapping[str, Allocation]]:
         w = weight_of(op)
-        return [slabs_of(it) for it in self.matrix(w).copies] if w else self._state_copies
+        if not w:
+            return self._state_copies
+        copies = [slabs_of(it) for it in self.matrix(w).copies]
+        return [{**slabs, **routing} for routing in self._routings for slabs in copies]
+
+    def _other_routings(self, op: RoutedMatmul, ids: Array) -> Iterator[dict[str, Allocation]]:
+        """A few pairs read so little of a stack that they must take its experts in turn."""
+        spec, pairs = op.inputs["ids"], op.m * op.slots
+        assert isinstance(spec, TensorSpec)
+        for turn in range(pairs, op.matrices if is_gpu(self._device) else 0, pairs):
+            flat = random_buffer(spec, (ids + turn) % op.matrices, np.random.default_rng(0))
+            yield {"ids": self._engine.upload(flat.view(np.uint8))}
 
     def _windows(self, name: str) -> list[View]:
         """What is read of an output: all of it, or each row that the oracle picks from."""

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from anygemm.core.op import Arrays, Op, TensorSpec
 from anygemm.core.ops.attention import Attention
+from anygemm.core.ops.experts import RoutedMatmul
 from anygemm.core.ops.matmul import Convolution, DenseMatmul, Matmul
 
 Picks = tuple[NDArray[np.intp], ...]
@@ -35,6 +36,20 @@ def part_of(op: Op, arrays: Arrays, rows: int) -> Part:
 def _of_product(op: Matmul, arrays: Arrays, rows: int) -> Part:
     batch, picked, y = _product_picks(op, arrays, rows)
     return Part(op, picked | {"w": arrays["w"][np.ix_(*batch, y[-1])]}, {"y": y})
+
+
+@part_of.register
+def _of_routed(op: RoutedMatmul, arrays: Arrays, rows: int) -> Part:
+    """Fewer rows, since they are taken of every expert."""
+    tokens, taken = _spread(op.m, _TOKENS), _spread(op.w.n, max(rows // 8, 4 * _EDGE))
+    picked = {**arrays, "x": arrays["x"][..., tokens, :]}
+    picked["w"] = arrays["w"][np.ix_(np.arange(op.matrices), taken)]
+    columns = {"ids": tokens, "shares": tokens, "bias": taken}
+    picked |= {name: arrays[name][:, it] for name, it in columns.items() if name in arrays}
+    if op.residual:
+        picked["residual"] = arrays["residual"][np.ix_(tokens, taken)]
+    slots = () if op.routing.summed else (np.arange(op.slots),)
+    return Part(op, picked, {"y": (*slots, tokens, taken)})
 
 
 @part_of.register

@@ -1,12 +1,14 @@
 """Weights and activations set up for timing."""
 
+import pickle
 from copy import copy
+from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from anygemm.core.op import F32, Array, TensorSpec
+from anygemm.core.op import F32, Array, Shape, TensorSpec
 from anygemm.core.views import View
 from anygemm.formats import find_format
 from anygemm.measure.oracle import Oracle
@@ -36,7 +38,7 @@ class Matrix:
         self,
         raw: NDArray[np.uint8],
         format: str,
-        shape: tuple[int, int],
+        shape: tuple[int, ...],
         device: Device,
         layout: str | None = None,
     ) -> None:
@@ -48,7 +50,7 @@ class Matrix:
 
     def __getitem__(self, rows: Any) -> Array:
         """Rows in float64, from the original bytes. Every M asks for the same ones."""
-        if (key := np.asarray(rows).tobytes()) not in self._decoded:
+        if (key := pickle.dumps(rows)) not in self._decoded:
             self._decoded = {key: decoded(self.raw[rows], self.format)}
         return self._decoded[key]
 
@@ -58,8 +60,11 @@ def random_rows(format: str, n: int, k: int) -> NDArray[np.uint8]:
     return np.resize(rows, (n, rows.shape[1]))
 
 
-def random_matrix(format: str, n: int, k: int, device: Device, layout: str | None = None) -> Matrix:
-    return Matrix(random_rows(format, n, k), find_format(format).name, (n, k), device, layout)
+def random_matrix(
+    format: str, n: int, k: int, device: Device, layout: str | None = None, stack: Shape = ()
+) -> Matrix:
+    raw = random_rows(format, prod(stack) * n, k).reshape(*stack, n, -1)
+    return Matrix(raw, find_format(format).name, (*stack, n, k), device, layout)
 
 
 class Workload:

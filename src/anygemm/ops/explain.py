@@ -45,6 +45,7 @@ def _product(
     bias: ArrayLike | BaseTensor | None = None,
     activation: str | None = None,
     *,
+    experts: ArrayLike | BaseTensor | None = None,
     out: Array | BaseTensor | None = None,
     device: Device | str | None = None,
     precision: str | None = None,
@@ -52,8 +53,18 @@ def _product(
 ) -> Plan[Matmul]:
     if isinstance(w, Weight):
         return linear.explain(
-            x, w, bias, activation, out=out, device=device, precision=precision, kernel=kernel
+            x,
+            w,
+            bias,
+            activation,
+            experts=experts,
+            out=out,
+            device=device,
+            precision=precision,
+            kernel=kernel,
         )
+    if experts is not None:
+        raise ArgumentError("With `experts`, w must be a Weight of shape (experts, n, k).")
     if bias is not None or activation is not None:
         raise ArgumentError(
             "With a bias or an activation, w must be a Weight: `matmul` has neither."

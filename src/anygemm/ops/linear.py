@@ -3,6 +3,7 @@
 from functools import lru_cache
 from typing import Any, NamedTuple, cast, get_args
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from anygemm.core.errors import ArgumentError
@@ -12,6 +13,7 @@ from anygemm.core.plan import Plan
 from anygemm.core.views import View
 from anygemm.kernels import DENSE_KERNELS, KERNELS
 from anygemm.kernels.matmul.parts.functions import ACTIVATIONS
+from anygemm.ops import experts as routed
 from anygemm.ops.arrays import float_array
 from anygemm.ops.batching import pieces, result_shape
 from anygemm.ops.operands import (
@@ -33,6 +35,8 @@ from anygemm.runtime.internals import memory_of, slabs_of, spec_of, stack_of, st
 from anygemm.runtime.tensor import BaseTensor
 from anygemm.runtime.weight import Weight
 
+_Operand = Array | BaseTensor
+
 
 class LinearCall(NamedTuple):
     y: TensorSpec
@@ -45,6 +49,7 @@ def linear(
     bias: ArrayLike | BaseTensor | None = None,
     activation: str | None = None,
     *,
+    experts: ArrayLike | BaseTensor | None = None,
     out: Array | BaseTensor | None = None,
     device: Device | str | None = None,
     precision: str | None = None,
@@ -53,17 +58,22 @@ def linear(
     """activation(x[..., k] @ w.T + bias), in the dtype of `x`.
 
     An array gives an array. A Tensor gives a Tensor, at once, and the work follows on the device.
+    With `experts`, ids [..., j] into a stack, the result is [..., j, n], and x may be [..., j, k].
     """
-    engine, x, bias, call = _checked(x, w, bias, activation, out, device, precision, kernel)
+    engine, x, bias, ids, call = _checked(
+        x, w, bias, activation, experts, out, device, precision, kernel
+    )
     to_host = not isinstance(x if out is None else out, BaseTensor)
     if engine.captures:
-        refuse_arrays_while_recording(engine, to_host, x, bias)
+        refuse_arrays_while_recording(engine, to_host, x, bias, ids)
 
     source = memory_of(x) if isinstance(x, BaseTensor) else resident(x, engine)
     y = out if isinstance(out, BaseTensor) else allocated(w.device, engine, call.y, x)
     operands = {"x": source, "y": memory_of(y)}
     if bias is not None:
         operands["bias"] = resident(bias, engine)
+    if ids is not None:
+        operands["ids"] = resident(ids, engine)
     for matrix, problem in call.problems:
         operands |= slabs_of(w, matrix)
         engine.run(problem, operands)
@@ -76,13 +86,14 @@ def explain(
     bias: ArrayLike | BaseTensor | None = None,
     activation: str | None = None,
     *,
+    experts: ArrayLike | BaseTensor | None = None,
     out: Array | BaseTensor | None = None,
     device: Device | str | None = None,
     precision: str | None = None,
     kernel: str | None = None,
 ) -> Plan[QuantizedMatmul]:
     """The plan that `linear` would run for these arguments; print it. Nothing runs."""
-    engine, *_, call = _checked(x, w, bias, activation, out, device, precision, kernel)
+    engine, *_, call = _checked(x, w, bias, activation, experts, out, device, precision, kernel)
     if not call.problems:
         shape = call.y.view.shape
         raise ArgumentError(f"The result has shape {shape}, so there is nothing to plan.")
@@ -94,12 +105,13 @@ def _checked(
     w: Any,
     bias: Any,
     activation: str | None,
+    experts: Any,
     out: Any,
     device: Device | str | None,
     precision: str | None,
     kernel: str | None,
-) -> tuple[Engine, Array | BaseTensor, Array | BaseTensor | None, LinearCall]:
-    """x and the bias as Tensors or float arrays, and the products that the call comes to."""
+) -> tuple[Engine, _Operand, _Operand | None, _Operand | None, LinearCall]:
+    """x, the bias and the ids as Tensors or arrays, and the products that the call comes to."""
     if not isinstance(w, Weight):
         raise ArgumentError(
             f"w must be a Weight, not {type(w).__name__}. Make one with `anygemm.weight`, or with "
@@ -116,8 +128,14 @@ def _checked(
     if bias is not None:
         bias = bias if isinstance(bias, BaseTensor) else float_array(bias, "bias")
         added = described(bias)
-    call = describe(spec, stored_of(w), stack_of(w), added, target, activation, precision, kernel)
-    return engine, x, bias, call
+    ids = picks = None
+    if experts is not None:
+        require_together(w, "the weight", (("experts", experts),), device)
+        picks = described(ids := routed.checked_ids(experts, w.shape)).view
+    call = describe(
+        spec, stored_of(w), stack_of(w), added, target, activation, precision, kernel, picks
+    )
+    return engine, x, bias, ids, call
 
 
 @lru_cache(maxsize=2048)
@@ -130,16 +148,26 @@ def describe(
     activation: str | None,
     precision: str | None,
     kernel: str | None,
+    ids: View | None = None,
 ) -> LinearCall:
     """Everything that follows from shapes, types and names alone, so that it can be cached."""
     require_one_of("activation", activation, ACTIVATIONS)
     require_one_of("precision", precision, get_args(Precision))
     require_kernel(kernel, KERNELS, DENSE_KERNELS, "dense operands, as in `anygemm.matmul`")
-    dtype, shape = float_type("x", x), result_shape(x.view.shape, (*stack, w.n, w.k))
+    dtype = float_type("x", x)
+    if ids:
+        shape = routed.result_shape(x.view.shape, ids.shape, w)
+    else:
+        shape = result_shape(x.view.shape, (*stack, w.n, w.k))
     if out and (out.view.shape, out.dtype) != (shape, x.dtype):
         raise ArgumentError(
             f"out must be {x.dtype} {shape}, and it is {out.dtype} {out.view.shape}."
         )
+    level = cast(Precision, precision or ("f32" if (dtype, w.format) == ("f32", "F32") else "f16"))
+    y = out.view if out else View.contiguous(shape)
+    if ids:
+        ops = routed.products(x, ids, w, bias, y, activation, level, kernel)
+        return LinearCall(TensorSpec(y, x.dtype), [((), op) for op in ops])
     if bias and bias.view.shape != (w.n,):
         raise ArgumentError(
             f"bias must have shape ({w.n},), one for each row of the weight, not {bias.view.shape}."
@@ -149,15 +177,8 @@ def describe(
         if bias
         else None
     )
-    level = cast(Precision, precision or ("f32" if (dtype, w.format) == ("f32", "F32") else "f16"))
-    y = out.view if out else View.contiguous(shape)
-    return LinearCall(
-        TensorSpec(y, x.dtype),
-        [
-            (
-                piece.matrix,
-                QuantizedMatmul(piece.m, w, piece.x, piece.y, added, activation, level, kernel),
-            )
-            for piece in pieces(x.view, dtype, y, dtype, stack)
-        ],
-    )
+    call, options = LinearCall(TensorSpec(y, x.dtype), []), (added, activation, level, kernel)
+    for matrix, m, xs, ys in pieces(x.view, dtype, y, dtype, stack):
+        own = w.matrix(int(np.ravel_multi_index(matrix, stack))) if stack else w
+        call.problems.append((matrix, QuantizedMatmul(m, own, xs, ys, *options)))
+    return call

@@ -29,16 +29,12 @@ def weight(
     """Upload an (n, k) matrix in a GGUF format. It is repacked once and stays quantised.
 
     `layout` is "rows", "k_major" or "fragment"; by default the tuned one, or the device's best.
-    A stack of matrices, (..., n, k), is never repacked.
+    The shape (..., n, k) makes a stack of matrices.
     """
     found = find_format(format)
     *batch, n, k = _checked_shape(shape, found)
     if layout is not None and (not isinstance(layout, str) or layout not in LAYOUTS):
         raise ArgumentError(f"There is no layout {layout!r}. Use {', '.join(LAYOUTS)} or None.")
-    if batch and layout not in (None, "rows"):
-        raise ArgumentError(
-            f"A stack of weights keeps the layout 'rows'. For {layout!r}, upload each by itself."
-        )
     return uploaded(_as_rows(raw, found, (*batch, n, k)), found.name, k, device, layout)
 
 

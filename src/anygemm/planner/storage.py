@@ -4,8 +4,10 @@ from anygemm.core.caps import Caps
 from anygemm.core.errors import SizeError
 from anygemm.core.op import Stored
 from anygemm.core.plan import Dispatch, Extent
+from anygemm.formats import FORMATS
 from anygemm.formats.base import Format
 from anygemm.kernels.matmul.parts.weights import k_tile_count, slab_params
+from anygemm.kernels.setup.each_matrix import EachMatrix
 from anygemm.kernels.setup.repack import Repack, repack_params
 from anygemm.kernels.setup.row_exponents import RowExponents
 from anygemm.layouts import LAYOUTS, Packing, find_packing
@@ -13,7 +15,8 @@ from anygemm.planner.devices import preferred_layout
 from anygemm.planner.matmul.quantized_rules import LEAST_BLOCK_N
 from anygemm.planner.table import Shape, Table
 
-_MOST_SLAB_BYTES = 256 << 20  # bounds the second copy that exists while a slab is repacked
+MOST_SLAB_BYTES = 256 << 20  # bounds the second copy that exists while a slab is repacked
+_MOST_BANK_BYTES = 2 << 30
 _MOST_FILL = 1.03  # zero rows that fill the last tile may add this much memory
 
 
@@ -21,7 +24,7 @@ def plan_storage(
     format: Format, n: int, k: int, layout: str | None, caps: Caps, table: Table | None = None
 ) -> Stored:
     """Choose a layout, unless one is given, and cut the rows into slabs that one binding holds."""
-    room = min(caps.max_binding_bytes, caps.max_buffer_bytes, _MOST_SLAB_BYTES)
+    room = min(caps.max_binding_bytes, caps.max_buffer_bytes, MOST_SLAB_BYTES)
     if layout is None and table:
         tuned = table.layout_for(Shape(format.name, n, k))
         if tuned in LAYOUTS and find_packing(format, tuned).slab_bytes(1, k) <= room:
@@ -50,6 +53,34 @@ def plan_storage(
     count = -(-n // (most // unit * unit))
     rows = -(-n // (count * unit)) * unit
     return Stored(format.name, layout, n, k, tuple(min(rows, n - top) for top in range(0, n, rows)))
+
+
+def in_banks(w: Stored, count: int, caps: Caps) -> Stored:
+    """A stack of `count` such matrices, in as few banks as will do."""
+    room = min(caps.max_binding_bytes, caps.max_buffer_bytes, _MOST_BANK_BYTES)
+    pitch = find_packing(FORMATS[w.format], w.layout).pitch(max(w.slabs, default=0), w.k)
+    most = max(room // max(pitch, 1), 1)
+    return w._replace(banks=tuple(min(most, count - first) for first in range(0, count, most)))
+
+
+def plan_bank_upload(
+    packing: Packing, matrices: range, rows: int, k: int, raw_pitch: int, caps: Caps
+) -> list[Dispatch]:
+    """`plan_upload` for some matrices of a bank, which lie `raw_pitch` bytes apart in "raw"."""
+    count, pitch = len(matrices), packing.pitch(rows, k)
+    buffers = {
+        "raw": Extent("raw", 0, count * raw_pitch),
+        "w": Extent("w", matrices.start * pitch, packing.bank_bytes(count, rows, k)),
+    }
+    return [
+        Dispatch(
+            EachMatrix(it.shader),
+            {**it.buffers, **buffers},
+            {**it.params, "w_pitch": pitch // 16, "raw_pitch": raw_pitch // 16},
+            (*it.grid[:2], count),
+        )
+        for it in plan_upload(packing, rows, k, caps)
+    ]
 
 
 def plan_upload(packing: Packing, rows: int, k: int, caps: Caps) -> list[Dispatch]:

@@ -53,7 +53,7 @@ def stack_of(weight: Weight) -> tuple[int, ...]:
 
 
 def slabs_of(weight: Weight, matrix: tuple[int, ...] = ()) -> Mapping[str, Allocation]:
-    """The buffers "w0" and on, of one matrix of the stack."""
+    """The buffers "w0" and on, of the whole or of one matrix of a stack."""
     return weight._slabs[matrix]
 
 

@@ -22,7 +22,8 @@ def fault(binder: Binder, plan: Plan[Any], precision: Precision) -> str | None:
     memory, example = {"scratch": upload_nan(binder, plan.scratch_bytes)}, op.example(rng)
     for name, spec in op.inputs.items():
         if isinstance(spec, Stored):
-            memory[f"{name}0"], arrays[name] = _random_weight(binder, spec, rng)
+            banks, arrays[name] = _random_weight(binder, spec, rng)
+            memory |= {f"{name}{number}": bank for number, bank in enumerate(banks)}
         else:
             flat = random_buffer(spec, example.get(name), rng)
             memory[name] = binder.upload(flat.view(np.uint8))
@@ -81,7 +82,11 @@ def decoded(raw: Array, format: str) -> Array:
     return gguf.dequantize(raw, gguf.GGMLQuantizationType[format]).astype(np.float64)
 
 
-def _random_weight(binder: Binder, w: Stored, rng: Rng) -> tuple[Allocation, Array]:
-    raw = FORMATS[w.format].random_rows(rng, w.n, w.k)
-    values = decoded(raw, w.format)
-    return upload_slab(binder, find_packing(FORMATS[w.format], w.layout), raw, w.k), values
+def _random_weight(
+    binder: Binder, w: Stored, rng: np.random.Generator
+) -> tuple[list[Allocation], Array]:
+    raw = FORMATS[w.format].random_rows(rng, w.n * (sum(w.banks) or 1), w.k)
+    raw = raw.reshape(sum(w.banks), w.n, -1) if w.banks else raw
+    packing = find_packing(FORMATS[w.format], w.layout)
+    banks = np.split(raw, np.cumsum(w.banks[:-1], dtype=int))
+    return [upload_slab(binder, packing, bank, w.k) for bank in banks], decoded(raw, w.format)

@@ -1,8 +1,8 @@
 """A weight on a device, still in its format."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain, repeat
 from math import prod
 from typing import NoReturn
 
@@ -13,10 +13,11 @@ from anygemm.core.errors import ArgumentError
 from anygemm.core.op import Stored
 from anygemm.formats import FORMATS
 from anygemm.layouts import find_packing
-from anygemm.planner.storage import plan_storage
+from anygemm.planner.storage import in_banks, plan_storage
 from anygemm.runtime import discovery, settings
 from anygemm.runtime.device import Device
 from anygemm.runtime.engine import Engine
+from anygemm.runtime.pool import Allocation
 from anygemm.runtime.recipes import Recipe, Reopens
 from anygemm.runtime.slabs import upload_slab
 
@@ -34,13 +35,14 @@ class Weight(Reopens):
         self._batch: tuple[int, ...] = raw.shape[:-2]
         self._in_file: Recipe | None = None
         self._packing = find_packing(FORMATS[stored.format], stored.layout)
-        self._slabs = {
-            index: {
-                f"w{number}": upload_slab(engine, self._packing, raw[index][rows], stored.k)
-                for number, rows in enumerate(self._cuts())
-            }
-            for index in np.ndindex(self._batch)
-        }
+        matrices, banks = raw.reshape(prod(self._batch), *raw.shape[-2:]), []
+        for own in _ranges(stored.banks if self._batch else (1,)):
+            parts = (matrices[own, rows] for rows in _ranges(stored.slabs))
+            banks.append([upload_slab(engine, self._packing, it, stored.k) for it in parts])
+        # The buffers of the whole, and those of each matrix of a stack.
+        self._slabs: dict[tuple[int, ...], dict[str, Allocation]] = {(): _named(chain(*banks))}
+        holders = chain(*map(repeat, map(_named, banks), stored.banks))
+        self._slabs.update(zip(np.ndindex(self._batch), holders, strict=False))
 
     @property
     def device(self) -> Device:
@@ -61,7 +63,7 @@ class Weight(Reopens):
     @property
     def nbytes(self) -> int:
         """The device memory it holds."""
-        return sum(slab.nbytes for slabs in self._slabs.values() for slab in slabs.values())
+        return sum(slab.nbytes for slab in self._slabs[()].values())
 
     def _describe(self) -> str:
         return f"{self.format} {list(self.shape)}, {self.layout}, on {self._device.id}"
@@ -76,10 +78,12 @@ class Weight(Reopens):
         """The bytes it was made from, as [n, row bytes]."""
         packing, k = self._packing, self._stored.k
         raw = np.empty((*self.shape[:-1], packing.format.row_bytes(k)), np.uint8)
-        for index, slabs in self._slabs.items() if raw.size else ():
-            for rows, slab in zip(self._cuts(), slabs.values(), strict=True):
+        for number, index in enumerate(np.ndindex(self._batch) if raw.size else ()):
+            w = self._stored.matrix(number)
+            for rows, slab in zip(_ranges(w.slabs), self._slabs[index].values(), strict=True):
                 into = raw[index][rows]
-                data = self._engine.download(slab, 0, packing.data_bytes(len(into), k))
+                start = w.place * packing.pitch(len(into), k)
+                data = self._engine.download(slab, start, packing.data_bytes(len(into), k))
                 into[:] = packing.unpack(data, len(into))[:, : raw.shape[-1]]
         return raw
 
@@ -91,9 +95,13 @@ class Weight(Reopens):
             return np.empty(self.shape, np.float32)
         return gguf.dequantize(self.raw(), gguf.GGMLQuantizationType[self.format])
 
-    def _cuts(self) -> Sequence[slice]:
-        slabs = self._stored.slabs
-        return [slice(end - rows, end) for rows, end in zip(slabs, accumulate(slabs), strict=True)]
+
+def _ranges(sizes: Sequence[int]) -> list[slice]:
+    return [slice(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+
+
+def _named(buffers: Iterable[Allocation]) -> dict[str, Allocation]:
+    return {f"w{number}": it for number, it in enumerate(buffers)}
 
 
 def uploaded(
@@ -106,6 +114,8 @@ def uploaded(
     """From [..., n, row bytes], which the caller has checked."""
     target = discovery.device(device)
     engine = target._engine()  # noqa: SLF001
-    layout = "rows" if raw.ndim > 2 else layout or settings.default_layout()
+    layout = layout or settings.default_layout()
     stored = plan_storage(FORMATS[format], raw.shape[-2], k, layout, engine.caps, engine.table)
+    if raw.ndim > 2:
+        stored = in_banks(stored, prod(raw.shape[:-2]), engine.caps)
     return Weight(target, engine, stored, raw)

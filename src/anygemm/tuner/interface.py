@@ -97,7 +97,7 @@ def _near_the_start(op: Matmul) -> Matmul:
         at = op.placement(name)
         return at._replace(offset=at.offset - op.spec(name).view.reach().start // 8 * 8)
 
-    w = op.w._replace(at=moved("w")) if isinstance(op.w, Dense) else op.w
+    w = op.w._replace(at=moved("w")) if isinstance(op.w, Dense) else op.w._replace(place=0)
     return op._replace(x=moved("x"), y=moved("y"), w=w)
 
 

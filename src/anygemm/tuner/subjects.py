@@ -72,7 +72,7 @@ def of_file(
     """One matrix of each format and shape, and attention; then what cannot be tuned, and why."""
     problems, skipped = list[tuple[Op, bool]](), []
     for case, tensor in distinct_matrices(file).items():
-        own, name = setup.for_tensor(tensor), f"{case.format} [{case.n}, {case.k}]"
+        name = f"{case.format} [{case.n}, {case.k}]"
         if case.format not in FORMATS:
             skipped.append((name, f"anygemm cannot multiply by the format {case.format}."))
         elif case.n > (most_rows(setup.device, case.k) or case.n):
@@ -80,8 +80,8 @@ def of_file(
         else:
             for m in ms:
                 try:
-                    plan = plan_product(case.format, m, case.n, case.k, own)
-                    problems.append((plan.problem, not own.layout))
+                    plan = plan_product(case.format, m, case.n, case.k, setup)
+                    problems.append((plan.problem, not setup.layout and len(tensor.shape) == 2))
                 except (KernelError, SizeError, OutOfMemoryError) as error:
                     skipped.append((f"{name} at M = {m}", str(error)))
     depths = depths or (_GPU_DEPTHS if is_gpu(setup.device) else _SOFTWARE_DEPTHS)

@@ -133,6 +133,15 @@ class Glu(NamedTuple):
     up: int
 
 
+class Routing(NamedTuple):
+    """Where the input "ids" lies: the i32 number of an expert for each token and slot."""
+
+    offset: int
+    token_stride: int
+    slot_stride: int
+    summed: bool = False
+
+
 class Matmul(NamedTuple):
     """y = activation(alpha × x @ w.T + beta × bias), where x is M × K, and y and bias M × N.
 
@@ -154,6 +163,7 @@ class Matmul(NamedTuple):
     residual: Strided | None = None
     residual_first: bool = False
     prologue: RmsNorm | Glu | None = None
+    experts: Routing | None = None
 
     @property
     def inputs(self) -> dict[str, TensorSpec | Stored]:
@@ -356,7 +366,7 @@ class Convolution(DenseMatmul):
 
 def shrunk_weight(w: Stored, rows: int) -> Stored:
     n = shrunk(w.slabs[0], rows)
-    return w._replace(n=n, k=shrunk(w.k, _STORED_K, _STORED_GRAIN), slabs=(n,))
+    return w._replace(n=n, k=shrunk(w.k, _STORED_K, _STORED_GRAIN), slabs=(n,), place=0)
 
 
 def packed_rows(at: Strided, rows: int, columns: int) -> Strided:

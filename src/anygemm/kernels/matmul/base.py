@@ -11,7 +11,7 @@ from anygemm.kernels.base import Config
 from anygemm.kernels.matmul.parts.activations import Input
 from anygemm.kernels.matmul.parts.output import Output
 from anygemm.kernels.matmul.parts.prepared import PreparedOrder
-from anygemm.lang import Builder, Program
+from anygemm.lang import Builder, Program, Value
 from anygemm.layouts import Packing
 
 
@@ -23,6 +23,8 @@ class Operands:
     x: Input | None  # None where it comes prepared
     y: Output
     f16_subnormals: bool
+    slots: int | None = None
+    """How many experts' products it sums, each times the parameter `share`."""
 
 
 class Order(Protocol):
@@ -117,6 +119,14 @@ class Kernel(MatmulConfig):
     def norm_bytes(self) -> int:
         """The further shared memory that it then needs for a norm."""
         return 0
+
+    def sums_slots(self, slots: int) -> bool:
+        """Whether its groups along K can take so many experts of one token in turn."""
+        return False
+
+    def k_group(self, b: Builder) -> Value:
+        """Which of those an invocation is in."""
+        raise NotImplementedError
 
     def prepared(self, format: Format) -> Order | None:
         """The order in which it wants x prepared; None if it reads x as given."""

@@ -46,7 +46,7 @@ class PrePassSchedule:
     def dispatches(self) -> Iterator[Dispatch]:
         if prod(self._x.shape):
             yield from self._pre_pass()
-        yield from _moved(self._product.dispatches(), {"x": ("scratch", self._start)})
+        yield from moved(self._product.dispatches(), {"x": ("scratch", self._start)})
 
     def _pre_pass(self) -> Iterator[Dispatch]:
         prologue, x = self._op.prologue, TensorSpec(self._x, DTYPES[self._op.x.dtype])
@@ -55,22 +55,22 @@ class PrePassSchedule:
             up = x._replace(view=x.view._replace(offset=x.view.offset + prologue.up))
             gated = Call("multiply", (Call(prologue.activation, (Read(0),)), Read(1)))
             gate = Elementwise(self._result, (x, up), gated)
-            return _moved(plan_elementwise(gate, self._caps), {**places, "x1": ("x", 0)})
+            return moved(plan_elementwise(gate, self._caps), {**places, "x1": ("x", 0)})
         assert prologue
         weight = TensorSpec(View.contiguous(x.view.shape[-1:]).broadcast(x.view.shape), F32)
         weighted = Call("multiply", (Read(RESULT), Read(1)))
         norm = Rowwise(self._result, (x, weight), "rms", Read(0), weighted, prologue.epsilon)
-        return _moved(plan_rows(norm, self._caps), {**places, "x1": ("norm", 0)})
+        return moved(plan_rows(norm, self._caps), {**places, "x1": ("norm", 0)})
 
 
-def _moved(
+def moved(
     dispatches: Iterable[Dispatch], places: Mapping[str, tuple[str, int]]
 ) -> Iterator[Dispatch]:
     """`places` gives for some operands the one in which they lie, and from which byte."""
 
-    def moved(extent: Extent) -> Extent:
+    def inside(extent: Extent) -> Extent:
         operand, start = places.get(extent.operand, (extent.operand, 0))
         return Extent(operand, start + extent.offset, extent.size)
 
     for dispatch in dispatches:
-        yield replace(dispatch, buffers={name: moved(it) for name, it in dispatch.buffers.items()})
+        yield replace(dispatch, buffers={name: inside(it) for name, it in dispatch.buffers.items()})

@@ -23,13 +23,13 @@ from anygemm.planner.family import Choice
 from anygemm.planner.matmul.quantized_rules import prepare_shader
 
 
-def _lies_in_fours(operand: Strided) -> bool:
+def lies_in_fours(operand: Strided) -> bool:
     return operand.column_stride == 1 and not (operand.offset % 4 or operand.row_stride % 4)
 
 
-def _input_of(problem: QuantizedMatmul) -> Input:
+def input_of(problem: QuantizedMatmul) -> Input:
     x, prologue = problem.x, problem.prologue
-    aligned = _lies_in_fours(x) and problem.w.k % FORMATS[problem.w.format].block == 0
+    aligned = lies_in_fours(x) and problem.w.k % FORMATS[problem.w.format].block == 0
     if isinstance(prologue, Glu):
         return Input(x.dtype, aligned and not prologue.up % 4, glu=prologue.activation)
     return Input(x.dtype, aligned, norm=prologue is not None)
@@ -49,10 +49,10 @@ class QuantizedSchedule:
         self._split_k_tiles = max(1, -(-self._k_tiles // choice.splits))
         self.splits = max(1, -(-self._k_tiles // self._split_k_tiles))  # none is left empty
 
-        self._input = _input_of(problem)
+        self._input = input_of(problem)
         self._in_fours = not any(rows % 4 for rows in w.slabs)
-        self._output = Output.of(problem, caps, self._in_fours and _lies_in_fours(problem.y))
-        if residual and residual.dtype == "f32" and _lies_in_fours(residual):
+        self._output = Output.of(problem, caps, self._in_fours and lies_in_fours(problem.y))
+        if residual and residual.dtype == "f32" and lies_in_fours(residual):
             self._output = replace(self._output, residual_in_fours=self._output.in_fours)
 
         self._widest = max(w.slabs, default=0)
@@ -127,7 +127,8 @@ class QuantizedSchedule:
         problem, caps, kernel = self._problem, self._caps, self._kernel
         m, n = len(tokens), len(rows)
         y = window("y", problem.y.part(tokens, rows), caps)
-        w = Extent(f"w{slab}", 0, self._packing.slab_bytes(n, problem.w.k))
+        start = problem.w.place * self._packing.pitch(n, problem.w.k)
+        w = Extent(f"w{slab}", start, self._packing.slab_bytes(n, problem.w.k))
         buffers = {**buffers, "w": w, "y": y.extent}
         params = {**params, **y.params, **slab_params(self._packing, n, problem.w.k)}
         params |= {"split_k_tiles": self._split_k_tiles, "y_split_stride": m * n}

@@ -57,7 +57,7 @@ class InputReader:
         self._b, self._spec, self.has_norm = b, spec, spec.norm
         words = b.buffer("x", u32)
         self._tokens, self._k = b.param("m"), b.param("k")
-        self._offset, self._row_stride = b.param("x_offset"), b.param("x_row_stride")
+        self._offset, self._token_at = b.param("x_offset"), b.stride("x_row_stride")
         self._x = _Rows(b, words, spec, self._k)
         if spec.glu:
             self._up = _Rows(b, b.buffer("up", u32), spec, self._k)
@@ -67,7 +67,7 @@ class InputReader:
 
     def row(self, token: Value) -> Value:
         """Where a token starts, for `octet`."""
-        return self._place(self._offset + minimum(token, self._tokens - 1) * self._row_stride)
+        return self._place(self._offset + self._token_at(minimum(token, self._tokens - 1)))
 
     def _place(self, element: Value) -> Value:
         return element >> 2 if self._spec.aligned else element

@@ -75,7 +75,7 @@ class OutputWriter:
         self._tokens, self._rows = b.param("m"), b.param("n")
         self._batch = BatchPlace(b, spec.batched)
         self._start = self._batch.start("y") + self._batch.split * b.param("y_split_stride")
-        self._strides = b.param("y_row_stride"), b.param("y_column_stride")
+        self._token_at, self._row_step = b.stride("y_row_stride"), b.param("y_column_stride")
 
     def fetch_residual(self, token: Value, row: Value, tokens: int, rows: int) -> Value | None:
         """Start loading an invocation's own element of the block from there, if each has one."""
@@ -102,7 +102,7 @@ class OutputWriter:
         """Finish and store the sum for a token and a row of the weight, if they exist."""
         with when((token < self._tokens) & (row < self._rows)):
             result = self._finished(token, row, total, residual)
-            self._store(self._start + token * self._strides[0] + row * self._strides[1], result)
+            self._store(self._start + self._token_at(token) + row * self._row_step, result)
 
     def write_four(
         self, token: Value, row: Value, totals: Sequence[Value], residuals: Value | None = None
@@ -116,7 +116,7 @@ class OutputWriter:
 
     def fours_among(self, token: Value, row: Value, count: int) -> tuple[Value, Value]:
         """Where whole, aligned fours start and stop among `count` rows, counted from `row`."""
-        first = 0 - (self._start + token * self._strides[0] + row) & 3
+        first = 0 - (self._start + self._token_at(token) + row) & 3
         present = minimum(self._rows - minimum(row, self._rows), count)
         return first, first + (present - minimum(first, present)) // 4 * 4
 
@@ -131,7 +131,7 @@ class OutputWriter:
                 self._finished(token, row + i, total, None if residuals is None else residuals[i])
                 for i, total in enumerate(totals)
             ]
-            at = self._start + token * self._strides[0] + row >> 2
+            at = self._start + self._token_at(token) + row >> 2
             if self._spec.dtype == "f32":
                 self._y.view(f32x4)[at] = vector(results)
             else:

@@ -73,6 +73,12 @@ class OnePass(MatrixKernel):
     def norm_bytes(self) -> int:
         return 4 * self.k_groups * self.block_m
 
+    def sums_slots(self, slots: int) -> bool:
+        return self.block_m == 1 and self.k_groups % slots == 0
+
+    def k_group(self, b: Builder) -> Value:
+        return b.subgroup // self.row_groups
+
     def prepared(self, format: Format) -> None:
         return None
 
@@ -93,12 +99,12 @@ class OnePass(MatrixKernel):
         w, x = WeightReader(b, operands.packing), InputReader(b, operands.x)
         y = OutputWriter(b, operands.y)
         first_token, first_row = b.workgroup[0] * self.block_m, b.workgroup[1] * self.block_n
-        own_rows, k_group = self.block_n // self.row_groups, b.subgroup // self.row_groups
+        own_rows, k_group = self.block_n // self.row_groups, self.k_group(b)
         top, row_tiles = b.subgroup % self.row_groups * own_rows, own_rows // self.tile.m
         columns = _Columns(fragments, w.format, lane, self.block_m)
 
-        share = KRange.of_split(b)
-        k_tiles = KRange(share.first + k_group, share.stop, self.k_groups)
+        share, slots = KRange.of_split(b), operands.slots or 1
+        k_tiles = KRange(share.first + k_group // slots, share.stop, self.k_groups // slots)
         rows, side = fragments.rows(lane, first_row + top, row_tiles), fragments.lane_in_row(lane)
         stream = WeightStream(w, rows, self.lanes, side, k_tiles, prefetch=self.ahead, rescale=True)
         x_row = x.row(first_token + columns.own // columns.parts % self.block_m)
@@ -116,6 +122,7 @@ class OnePass(MatrixKernel):
         outputs = self.block_m * self.block_n
         partial = b.shared("partial", f32, self.k_groups * outputs)
         for row, column, result in accumulators.joined(w, first_row + top):
+            result = result * b.param("share").bitcast(f32) if operands.slots else result
             token = column // columns.parts
             leads = (column % columns.parts).eq(0) & (token < self.block_m)
             with when(leads & fragments.is_owner(lane)):

@@ -1,0 +1,114 @@
+"""A mixture of experts as steps of a graph."""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from anygemm.core.op import F32, I32, Array, Op, Stored, TensorSpec
+from anygemm.core.ops.experts import Route
+from anygemm.core.ops.matmul import Glu, RmsNorm, Strided
+from anygemm.core.terms import Read
+from anygemm.graph import fusion
+from anygemm.graph.builder import Builder
+from anygemm.graph.steps import OpStep, Specs, precision_for
+from anygemm.graph.values import Lazy, Placed, Value
+from anygemm.ops import linear
+from anygemm.ops.operands import float_type
+from anygemm.runtime.internals import stored_of
+from anygemm.runtime.weight import Weight
+
+_CLAMP, _SHARPNESS = 7.0, 1.702  # of gpt-oss's activation
+
+
+class Stack(NamedTuple):
+    weight: Weight  # [experts, N, K]
+    bias: Array | None = None  # [experts, N]
+
+
+def routed_feed_forward(
+    g: Builder,
+    x: Value,
+    logits: Value,
+    slots: int,
+    gate_up: Sequence[Stack],
+    down: Stack,
+    activation: str = "silu",
+    scales: Array | None = None,
+    residual: Value | None = None,
+) -> Lazy:
+    """The gated feed-forwards of each token's `slots` best experts, weighted by their softmax.
+
+    `gate_up` is two stacks, or one with each expert's gate above its up. `activation` may also be
+    "clamped_swiglu". `scales` multiply each expert's share.
+    """
+    pairs, hidden = (x.shape[0], slots), down.weight.shape[-1]
+    ids, shares = g.apply(
+        partial(_route, slots),
+        {"ids": (pairs, I32), "shares": (pairs, F32)},
+        logits=logits,
+        **({} if scales is None else {"scales": np.ascontiguousarray(scales, F32)}),
+    )
+
+    fused = fusion.prologue(x) if isinstance(x, Lazy) else None
+    source, prologue, norm = fused or (g.place(x), None, None)
+    both = Placed.fresh(source.storage.dtype, (*pairs, 2 * hidden))
+    halves = [both.viewed(both.view.split(2, 2).indexed((..., i, slice(None)))) for i in range(2)]
+    given = {"x": source, "ids": g.place(ids), **({"norm": norm} if norm else {})}
+    for stack, y in zip(gate_up, halves if len(gate_up) > 1 else [both], strict=True):
+        _product(g, stack, prologue, given | {"y": y})
+
+    given = {"ids": g.place(ids), "shares": g.place(shares)}
+    given["y"] = Placed.fresh(both.storage.dtype, (x.shape[0], down.weight.shape[-2]))
+    if residual is not None:
+        given["residual"] = g.place(residual)
+    if activation != "clamped_swiglu":
+        return _product(g, down, Glu(activation, hidden), given | {"x": halves[0]})
+    gate, up = (Lazy(it.view.shape, F32, Read(it)) for it in halves)
+    return _product(g, down, None, given | {"x": g.place(_clamped_swiglu(g, gate, up))})
+
+
+def _clamped_swiglu(g: Builder, gate: Value, up: Value) -> Lazy:
+    clamp, sharpness, one = (np.array(it, F32) for it in (_CLAMP, _SHARPNESS, 1))
+    gate = g.elementwise("minimum", gate, clamp)
+    up = g.elementwise("maximum", g.elementwise("minimum", up, clamp), np.array(-clamp))
+    gated = g.multiply(gate, g.elementwise("sigmoid", g.multiply(gate, sharpness)))
+    return g.multiply(gated, g.add(up, one))
+
+
+def _route(slots: int, specs: Specs) -> Op:
+    logits = specs["logits"]
+    (m, experts), strides, offset = logits.view
+    at = Strided(float_type("logits", logits), offset, *strides)
+    return Route(m, experts, slots, at, "scales" in specs)
+
+
+def _product(
+    g: Builder, stack: Stack, prologue: RmsNorm | Glu | None, operands: dict[str, Placed]
+) -> Lazy:
+    def make(specs: Specs) -> Op:
+        return _routed(stored_of(stack.weight), prologue, g.precision, **specs)
+
+    if stack.bias is not None:
+        operands["bias"] = g.place(stack.bias)
+    y = operands["y"]
+    g.emit(OpStep(y, make, operands, ("y",), stack.weight), F32)
+    return Lazy(y.view.shape, F32, Read(y))
+
+
+@lru_cache(maxsize=2048)  # a model's layers repeat their ops
+def _routed(
+    w: Stored, prologue: RmsNorm | Glu | None, precision: str | None, **specs: TensorSpec
+) -> Op:
+    ids, y, summed = specs["ids"].view, specs["y"], "shares" in specs
+    if summed:  # all slots have the one row
+        y = y._replace(view=y.view.indexed((slice(None), None)).broadcast((*ids.shape, w.n)))
+    given = specs["x"], w, (), specs.get("bias"), y, None, precision_for(w, precision), None, ids
+    ((_, op),) = linear.describe(*given).problems
+    assert op.experts
+    op = op._replace(prologue=prologue, experts=op.experts._replace(summed=summed))
+    if not (residual := specs.get("residual")):
+        return op
+    at = Strided(float_type("residual", residual), residual.view.offset, *residual.view.strides)
+    return op._replace(residual=at)

@@ -1,0 +1,1 @@
+"""Mixtures of experts: routing, grouping, and the indirection around a product kernel."""

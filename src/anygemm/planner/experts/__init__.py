@@ -1,0 +1,1 @@
+"""Planning a mixture of experts."""

@@ -1,0 +1,77 @@
+"""Routed products as the planner sees them: the kernels of plain ones, on a typical expert."""
+
+from collections.abc import Iterable
+from math import ceil, sqrt
+
+from anygemm.core.caps import Caps
+from anygemm.core.ops.experts import RoutedMatmul
+from anygemm.core.ops.matmul import QuantizedMatmul, RmsNorm
+from anygemm.kernels import KERNELS
+from anygemm.kernels.matmul.base import MatmulConfig
+from anygemm.planner.experts.schedule import RoutedSchedule, SummedSchedule, bindings
+from anygemm.planner.family import Bucket, Choice, Family, Schedule
+from anygemm.planner.matmul import quantized_rules
+from anygemm.planner.matmul.families import QuantizedProducts
+from anygemm.planner.matmul.pre_pass import PrePassSchedule
+
+_PLAIN = QuantizedProducts()
+_LEAST_SHARING = 1.5  # pairs for each expert that is read; below that, grouping does not pay
+
+
+def typical(op: RoutedMatmul) -> QuantizedMatmul:
+    """A plain product with about as much work, if experts are chosen evenly.
+
+    It has the rows of all that are chosen, and tokens enough for most of them.
+    """
+    pairs = op.m * op.slots
+    chosen = op.matrices * (1 - max(1 - op.slots / op.matrices, 0) ** op.m)
+    mean = pairs / chosen
+    m = 1 if mean < _LEAST_SHARING else min(ceil(mean + sqrt(mean)), max(op.m, ceil(mean)))
+    n = op.w.n * (pairs if m == 1 else round(chosen))
+    w = op.w._replace(n=n, slabs=(n,), banks=())
+    return QuantizedMatmul(m, w, op.x, op.y, precision=op.precision, prologue=op.prologue)
+
+
+def _takes_prologue(op: RoutedMatmul, caps: Caps, choice: Choice) -> bool:
+    has_room = bindings(op) <= caps.max_bindings or not choice.kernel.rows_sharing_x
+    return has_room and quantized_rules.takes_prologue(typical(op), caps, choice)
+
+
+def _sums_itself(op: RoutedMatmul, caps: Caps, choice: Choice) -> bool:
+    """Whether the kernel's groups along K can take a token's slots."""
+    return (
+        choice.kernel.sums_slots(op.slots)
+        and choice.splits == len(op.w.banks) == 1
+        and not (op.bias or op.activation or isinstance(op.prologue, RmsNorm))
+        and bindings(op) <= caps.max_bindings
+    )
+
+
+class RoutedProducts(Family[RoutedMatmul]):
+    kernels = KERNELS
+
+    def ranking(self, op: RoutedMatmul, caps: Caps) -> dict[str, str]:
+        return _PLAIN.ranking(typical(op), caps)
+
+    def candidates(self, name: str, op: RoutedMatmul, caps: Caps) -> Iterable[Choice]:
+        return _PLAIN.candidates(name, typical(op), caps)
+
+    def schedule(self, op: RoutedMatmul, caps: Caps, choice: Choice) -> Schedule:
+        if op.routing.summed and not _sums_itself(op, caps, choice):
+            return SummedSchedule(op, caps, self.schedule(op.unsummed(), caps, choice))
+        if op.prologue and not _takes_prologue(op, caps, choice):
+            return PrePassSchedule(op, caps, "f32", lambda bare: self.schedule(bare, caps, choice))
+        return RoutedSchedule(op, caps, choice)
+
+    def asked(self, op: RoutedMatmul) -> str | None:
+        return op.kernel
+
+    def kernel_refusal(self, name: str, op: RoutedMatmul, caps: Caps) -> str | None:
+        return _PLAIN.kernel_refusal(name, typical(op), caps)
+
+    def config_refusal(self, config: MatmulConfig, op: RoutedMatmul, caps: Caps) -> str | None:
+        return _PLAIN.config_refusal(config, op, caps)
+
+    def bucket(self, op: RoutedMatmul) -> Bucket:
+        summed = ", summed" if op.routing.summed else ""
+        return _PLAIN.bucket(op)._replace(layout=f"{op.w.layout}, {op.matrices} experts{summed}")

@@ -1,0 +1,69 @@
+"""A routed feed-forward, against float64."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+
+from anygemm.core.op import F32
+from anygemm.graph.experts import Stack, routed_feed_forward
+from tests.graph.test_builder import assert_near, builder, normed
+from tests.ops.test_experts import stack
+from tests.oracle import ACTIVATIONS, Sample, gaussian
+
+EXPERTS, SLOTS, WIDTH, HIDDEN = 6, 2, 64, 32
+
+
+def expected(x, logits, gate_up, down, activation, biases=(0, 0), scales=1):
+    both = np.einsum("tk,enk->ten", x, gate_up.values) + biases[0]
+    gate, up = np.split(both, 2, axis=-1)
+    if activation == "clamped_swiglu":
+        gate = np.minimum(gate, 7)
+        hidden = gate / (1 + np.exp(-1.702 * gate)) * (up.clip(-7, 7) + 1)
+    else:
+        hidden = ACTIVATIONS[activation](gate) * up
+    shares = np.zeros(logits.shape)
+    for own, row in zip(shares, logits.astype(float), strict=True):
+        best = sorted(range(EXPERTS), key=lambda it: -row[it])[:SLOTS]
+        own[best] = np.exp(row[best] - row.max()) / np.exp(row[best] - row.max()).sum()
+    each = np.einsum("tek,enk->ten", hidden, down.values) + biases[1]
+    return np.einsum("te,ten->tn", shares * scales, each)
+
+
+def operands(tokens):
+    logits = gaussian(tokens, EXPERTS).round()  # with ties, and both zeros
+    logits[:, 0] = -np.inf
+    stacks = stack("Q8_0", EXPERTS, 2 * HIDDEN, WIDTH), stack("Q4_0", EXPERTS, WIDTH, HIDDEN)
+    return gaussian(tokens, WIDTH), logits, *stacks
+
+
+@pytest.mark.parametrize(
+    ("device", "tokens"), [*product(["sim:nvidia", "sim:minimal"], [1, 24]), ("webgpu", 1)]
+)
+def test_a_norm_before_and_a_residual_after(device, tokens):
+    g, (x, logits, gate_up, down), weight = builder(device), operands(tokens), gaussian(WIDTH)
+    h, router = g.input("x", x.shape, F32), g.input("logits", logits.shape, F32)
+    stacks = [Stack(gate_up.on(device))], Stack(down.on(device))
+    y = routed_feed_forward(g, g.rms_norm(h, weight, 1e-5), router, SLOTS, *stacks, residual=h)
+    executable = g.compile({"y": y})
+    assert len(executable.ops) == 3
+    found = executable.run({"x": x, "logits": logits})["y"]
+    assert_near(found - x, expected(normed(x, weight), logits, gate_up, down, "silu"))
+
+
+@pytest.mark.parametrize(
+    ("device", "tokens", "activation"),
+    [("sim:nvidia", 1, "clamped_swiglu"), ("sim:minimal", 9, "gelu_tanh")],
+)
+def test_separate_stacks_with_biases_and_scales(device, tokens, activation):
+    g, (x, logits, gate_up, down) = builder(device), operands(tokens)
+    biases, scales = (
+        (6 * gaussian(EXPERTS, 2 * HIDDEN), gaussian(EXPERTS, WIDTH)),
+        gaussian(EXPERTS),
+    )
+    halves = zip(np.split(gate_up.raw, 2, axis=1), np.split(biases[0], 2, axis=1), strict=True)
+    stacks = [Stack(Sample(raw, "Q8_0").on(device), bias) for raw, bias in halves]
+    given = g.input("x", x.shape, F32), g.input("logits", logits.shape, F32), SLOTS, stacks
+    y = routed_feed_forward(g, *given, Stack(down.on(device), biases[1]), activation, scales)
+    found = g.compile({"y": y}).run({"x": x, "logits": logits})["y"]
+    assert_near(found, expected(x, logits, gate_up, down, activation, biases, scales))
