@@ -9,8 +9,13 @@ import numpy as np
 
 import anygemm as ag
 from anygemm.bench.dry_run import Setup, plan_product
+from anygemm.core.op import F32
 from anygemm.core.ops.attention import PassShape
 from anygemm.core.ops.delta_net import state_spec
+from anygemm.formats import FORMATS
+from anygemm.graph.builder import Builder
+from anygemm.graph.experts import Stack, routed_feed_forward
+from anygemm.graph.memory import Workspace
 from anygemm.llm.models import MODELS
 from anygemm.llm.network import Network
 from anygemm.runtime.internals import engine_of
@@ -65,6 +70,17 @@ def delta_net(device: ag.Device) -> None:
         engine_of(device).plan(Layer(32, 16, 128).op(shape, state_spec(8, 32, 128, 4)))
 
 
+def experts(device: ag.Device, m: int) -> None:
+    """A routed feed-forward in which 8 of 32 experts are chosen."""
+    g, stacks = Builder(Workspace(engine_of(device))), []
+    for format, n, k in (("Q4_K", 512, 2048), ("Q6_K", 2048, 256)):
+        raw = np.zeros((32, n, FORMATS[format].row_bytes(k)), np.uint8)
+        stacks.append(Stack(ag.weight(raw, format, (32, n, k), device)))
+    h, logits = g.input("h", (m, 2048), F32), g.input("logits", (m, 32), F32)
+    x = g.rms_norm(h, np.ones(2048, F32), 1e-6)
+    g.compile({"y": routed_feed_forward(g, x, logits, 8, stacks[:1], stacks[1], residual=h)})
+
+
 def cases() -> dict[str, Case]:
     found: dict[str, Case] = {
         f"product {format} M={m}": partial(product, format=format, m=m)
@@ -84,5 +100,6 @@ def cases() -> dict[str, Case]:
         found[f"convolution {dtype}"] = partial(convolution, dtype=dtype, groups=1)
     found["convolution depthwise"] = partial(convolution, dtype="float32", groups=128)
     found["delta-net"] = delta_net
+    found |= {f"experts M={m}": partial(experts, m=m) for m in (1, 8, 128)}
     found |= {f"model {name}": partial(model, architecture=name) for name in MODELS}
     return found

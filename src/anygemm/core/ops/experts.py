@@ -6,7 +6,17 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from anygemm.core.functions import ACTIVATIONS
-from anygemm.core.op import ERROR_BOUNDS, F32, I32, Array, Arrays, Precision, Stored, TensorSpec
+from anygemm.core.op import (
+    ERROR_BOUNDS,
+    F32,
+    I32,
+    Array,
+    Arrays,
+    Precision,
+    Rng,
+    Stored,
+    TensorSpec,
+)
 from anygemm.core.ops.matmul import (
     LEAST_TOKENS,
     WORST_ELEMENT,
@@ -53,7 +63,7 @@ class Route(NamedTuple):
         m = min(self.m, 3)
         return self._replace(m=m, logits=packed_rows(self.logits, m, self.experts))
 
-    def example(self, rng: np.random.Generator) -> Arrays:
+    def example(self, rng: Rng) -> Arrays:
         return {}
 
     def reference(self, arrays: Arrays) -> dict[str, Array]:
@@ -129,7 +139,7 @@ class RoutedMatmul(QuantizedMatmul):
                 small = small.placed(name, closed(spec.view))
         return small
 
-    def example(self, rng: np.random.Generator) -> Arrays:
+    def example(self, rng: Rng) -> Arrays:
         """A token's experts are distinct, as far as there are enough."""
         orders = rng.random((self.matrices, self.m)).argsort(axis=0)
         return {"ids": orders[np.arange(self.slots) % self.matrices]}

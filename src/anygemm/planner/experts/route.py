@@ -19,7 +19,10 @@ def plan_route(op: Route, caps: Caps) -> Iterator[Dispatch]:
         )
     specs = {"logits": op.logits.part(range(op.m), range(op.experts)), **op.outputs}
     for box in boxes((op.m,), fitting_box((min(op.m, caps.max_grid),), specs, caps)):
-        buffers, params = {"scales": Extent("scales", 0, -(-op.experts // 4) * 16)}, dict[str, int]()
+        buffers, params = (
+            {"scales": Extent("scales", 0, -(-op.experts // 4) * 16)},
+            dict[str, int](),
+        )
         for name, spec in specs.items():
             buffers[name], own = window(name, spec._replace(view=spec.view.part(box)), caps)
             params |= own
