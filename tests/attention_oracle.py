@@ -13,6 +13,7 @@ from anygemm.core.ops.attention import (
     MaskTensor,
     Paged,
     Rope,
+    Temperature,
     Window,
 )
 from anygemm.core.views import View
@@ -36,6 +37,11 @@ class Case:
     softcap: float | None = None
     sinks: bool = False
     norm: bool = False
+    norm_values: bool = False
+    temperature: bool = False
+    gate: bool = False
+    format: str = "f16"  # of the cache
+    precision: str = "f32"
     span: int = 0
     adjacent: bool = False
     dtype: str = "f4"
@@ -66,9 +72,12 @@ class Case:
 
     def prepared(self, name, x, position):
         x = x.astype(float)
-        if self.norm:
-            x = x / np.sqrt(np.mean(x**2, -1, keepdims=True) + 1e-6) * self.vectors[f"{name}_norm"]
-        for pair in range(self.span // 2):
+        if self.norm and (name != "v" or self.norm_values):
+            x = x / np.sqrt(np.mean(x**2, -1, keepdims=True) + 1e-6)
+            x *= self.vectors.get(f"{name}_norm", 1)
+        if self.temperature and name == "q":
+            x *= 1 + 0.1 * np.log(1 + position // 50)
+        for pair in range(self.span // 2 * (name != "v")):
             i, j = (2 * pair, 2 * pair + 1) if self.adjacent else (pair, pair + self.span // 2)
             cos, sin = np.cos(self.angles[position, pair]), np.sin(self.angles[position, pair])
             x[:, i], x[:, j] = x[:, i] * cos - x[:, j] * sin, x[:, i] * sin + x[:, j] * cos
@@ -94,8 +103,9 @@ class Case:
 
     def run(self, engine, kv, arrays, state=None):
         """q, k and v share a buffer, with NaN between them, and around y."""
-        q, v, odd = arrays["q"], arrays["v"], int(self.odd)
-        shapes = {name: arrays[name].shape for name in "qkv"} | {"y": (*q.shape[:-1], v.shape[-1])}
+        q, v, odd = arrays["q"], arrays.get("v", arrays["q"]), int(self.odd)
+        given = [name for name in ("q", "k", "v", "gate") if name in arrays]
+        shapes = {name: arrays[name].shape for name in given} | {"y": (*q.shape[:-1], v.shape[-1])}
         specs, end = {}, 0
         for name, shape in shapes.items():
             roomy = View.contiguous((*shape[:-1], shape[-1] * (1 + odd) + 8 - odd))
@@ -104,23 +114,28 @@ class Case:
             end += roomy.reach().stop + -roomy.reach().stop % 8
         flat = np.full(end, np.nan, q.dtype)
         memory = {"y": engine.upload(flat.view("u1")), **(state or {})}
-        for name in "qkv":
+        for name in given:
             specs[name].view.over(flat)[...] = arrays[name]
-        memory |= dict.fromkeys("qkv", engine.upload(flat.view("u1")))
+        memory |= dict.fromkeys(given, engine.upload(flat.view("u1")))
         for name, array in (arrays | self.vectors).items():
             if name not in specs:
                 specs[name] = TensorSpec(View.contiguous(array.shape), array.dtype)
                 memory[name] = engine.upload(np.ascontiguousarray(array).ravel().view("u1"))
         band = Window(self.window) if self.window else Causal() if self.causal else None
+        k_norm = specs.get("k_norm") if "k" in specs else None
+        norm = HeadNorm(specs["q_norm"], k_norm, 1e-6, self.norm_values) if self.norm else None
         op = Attention(
-            *(specs[name] for name in "qkvy"),
+            *map(specs.get, "qkvy"),
             kv,
             MaskTensor(specs["mask"], band) if self.mask else band,
             self.scale,
             self.softcap,
             specs.get("sinks"),
-            HeadNorm(specs["q_norm"], specs["k_norm"], 1e-6) if self.norm else None,
+            norm,
             Rope(specs["rope"], self.adjacent) if self.span else None,
+            Temperature(0.1, 50) if self.temperature else None,
+            specs.get("gate"),
+            self.precision,
         )
         choice = self.choose and self.choose(op)
         if choice:
@@ -140,7 +155,8 @@ class Case:
         return y
 
     def check(self, found, expected, narrowed):
-        bound = 2e-3 if narrowed or self.dtype == "f2" else 1e-5
+        bound = 2e-3 if narrowed or self.dtype == "f2" or self.precision == "f16" else 1e-5
+        bound = 3e-2 if self.format == "q8_0" else bound  # the oracle's cache stays f16
         errors = np.linalg.norm(found - expected, axis=(-2, -1))
         assert (errors <= bound * np.linalg.norm(expected, axis=(-2, -1))).all(), self
 
@@ -161,7 +177,7 @@ class Sequences:
 
     def __init__(self, case, engine):
         self.case, self.engine, self.held = case, engine, {}
-        self.cache = KvCache(engine, [LayerShape(case.kv_heads, case.size)])
+        self.cache = KvCache(engine, [LayerShape(case.kv_heads, case.size, format=case.format)])
 
     def attend(self, runs, padding=0, spoil=None, checked=slice(None)):
         """Checks y, unless `spoil` changes the operands."""
@@ -171,6 +187,8 @@ class Sequences:
         for name, heads in zip("qkv", (case.heads, case.kv_heads, case.kv_heads), strict=True):
             arrays[name] = case.gaussian(tokens, heads, case.size)
             arrays[name][tokens - padding :] = np.nan
+        if case.gate:
+            arrays["gate"] = case.gaussian(tokens, case.heads, case.size)
         if case.mask:
             arrays["mask"] = case.random_mask(tokens, case.heads, shape.depth)
         if spoil:
@@ -179,19 +197,28 @@ class Sequences:
             self.engine, Paged(spec, shape.table_spec, shape), arrays, {"cache": memory}
         )
         assert not found[tokens - padding :].any()
-        first = 0
+        self.last, first = (Paged(spec, shape.table_spec, shape), arrays, {"cache": memory}), 0
         for slot, start, count in () if spoil else runs:
             held = self.held[slot] = self.held.get(slot, [])[:start]
             for i in range(count):
-                key = case.prepared("k", arrays["k"][first + i], start + i)
-                held.append(np.array([key, arrays["v"][first + i]]).astype("f2"))
+                new = [case.prepared(it, arrays[it][first + i], start + i) for it in "kv"]
+                held.append(np.array(new).astype("f2"))
             keys, values = np.array(held, float).swapaxes(0, 1)
             for i in range(count)[checked]:
                 q = case.prepared("q", arrays["q"][first + i], start + i)
                 mask = arrays["mask"][first + i] if case.mask else None
-                case.check(found[first + i], case.expected(q, keys, values, start + i, mask), True)
+                expected = case.expected(q, keys, values, start + i, mask)
+                if case.gate:
+                    expected /= 1 + np.exp(-arrays["gate"][first + i].astype(float))
+                case.check(found[first + i], expected, True)
             first += count
         return found
+
+    def again(self):
+        """The last pass, as a layer that shares this one's cache runs it."""
+        kv, arrays, state = self.last
+        kept = {name: array for name, array in arrays.items() if name not in ("k", "v")}
+        return self.case.run(self.engine, kv, kept, state)
 
 
 def random_case(seed, sizes, paged=True):
@@ -216,5 +243,10 @@ def random_case(seed, sizes, paged=True):
         adjacent=one_of(False, True),
         dtype=one_of("f4", "f4", "f2"),
         odd=one_of(False, False, True),
+        norm_values=one_of(False, True),
+        temperature=paged and one_of(False, True),
+        gate=paged and one_of(False, True),
+        format=one_of("f16", "f16", "q8_0") if paged else "f16",
+        precision=one_of("f32", "f16"),
         seed=seed,
     )

@@ -64,6 +64,18 @@ def test_large_heads(name, size):
     sequences.attend([(0, 17, 1)])
 
 
+@pytest.mark.parametrize("name", ["sim:minimal", "sim:nvidia"])
+@pytest.mark.parametrize("format", ["f16", "q8_0"])
+def test_a_layer_may_read_a_cache_and_append_nothing(name, format):
+    options = {"norm": True, "norm_values": True, "gate": True, "temperature": True}
+    case = Case(4, 1, 96, window=40, span=32, format=format, **options)
+    sequences = Sequences(case, engine(name))
+    for runs in ([(0, 0, 70), (1, 0, 1)], [(0, 70, 3)], [(0, 73, 1), (1, 1, 1)]):
+        appending = sequences.attend(runs, checked=slice(None, None, -9))
+        case.check(sequences.again(), appending, True)
+        assert "cache" not in case.plans[-1].problem.outputs
+
+
 def test_a_step_is_one_dispatch_and_a_prompt_two():
     case = Case(8, 2, 128, norm=True, span=128)
     assert converse(case, engine("sim:nvidia")) == ["attend_prompt"] * 2 + ["attend_step"] * 2
@@ -158,7 +170,7 @@ def test_a_table_or_a_verdict_changes_the_plan():
     tuned = plan(op, on.caps, Table.of([(op, Choice(Attend(2), 2))]))
     assert (tuned.kernel, tuned.config, tuned.splits) == ("attend", {"block": 2}, 2)
     aside = plan(op, replace(on.caps, set_aside=(("attend_prompt", "it crashed"),)))
-    assert aside.kernel == "attend"
+    assert aside.kernel == "attend_step"
     assert "it crashed" in str(aside)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygemm.core.op import Arrays, Op, TensorSpec
-from anygemm.core.ops.attention import Attention
+from anygemm.core.ops.attention import Attention, MaskTensor, Paged
 from anygemm.core.ops.experts import RoutedMatmul
 from anygemm.core.ops.matmul import Convolution, DenseMatmul, Matmul
 
@@ -66,16 +66,18 @@ def _of_attention(op: Attention, arrays: Arrays, rows: int) -> Part:
     picks = {}
     for name, spec in (op.inputs | op.outputs).items():
         own: dict[int, Any] = {-2: kv_heads if name in ("k", "v") else heads}
-        if name not in ("q", "k", "v", "y", "mask"):
+        if name not in ("q", "k", "v", "y", "mask", "gate"):
             own = {"cache": {2: kv_heads}, "sinks": {0: heads}}.get(name, {})
         picks[name] = _picks(spec, own)
 
     def fewer(spec: TensorSpec, name: str) -> TensorSpec:
         return spec._replace(view=spec.view._replace(shape=tuple(map(len, picks[name]))))
 
-    small = replace(
-        op, q=fewer(op.q, "q"), k=fewer(op.k, "k"), v=fewer(op.v, "v"), y=fewer(op.y, "y")
-    )
+    specs = {name: fewer(spec, name) for name, spec in (op.inputs | op.outputs).items()}
+    kv = replace(op.kv, cache=specs["cache"]) if isinstance(op.kv, Paged) else op.kv
+    k, v, gate = map(specs.get, ("k", "v", "gate"))
+    mask = replace(op.mask, spec=specs["mask"]) if isinstance(op.mask, MaskTensor) else op.mask
+    small = replace(op, q=specs["q"], k=k, v=v, y=specs["y"], kv=kv, mask=mask, gate=gate)
     picked = {name: array[np.ix_(*picks[name])] for name, array in arrays.items()}
     return Part(small, picked, {name: picks[name] for name in op.outputs})
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from anygemm.core.caps import Caps
 from anygemm.core.errors import SizeError
@@ -31,10 +31,12 @@ _DEEPEST_UNSPLIT = 512  # up to here, a join costs more than splitting saves
 _MOST_REREAD = 4096  # positions in a step; past these, heads of a group share their loads
 _MOST_PROMPT_SIZE = 256  # of a head; a larger one's sums pass any device's registers
 _KERNELS: dict[str, Any] = {it.name: it for it in (AttendKernel, StepKernel, PromptKernel)}
-_USUALLY_SMALLEST = ("sinks", "q_norm", "k_norm", "page_table", "q", "v", "k", "mask", "rope")
+_USUALLY_SMALLEST = (
+    "sinks", "q_norm", "k_norm", "page_table", "q", "gate", "v", "k", "mask", "rope",
+)  # fmt: skip
 _USES = {
-    AttendStep.name: "does all of a decoding step in one dispatch",
     AttendPrompt.name: "takes runs of many tokens on the matrix cores",
+    AttendStep.name: "takes one token at a time, and all of a decoding step in one dispatch",
     Attend.name: "takes one token at a time, and needs nothing optional",
 }
 
@@ -52,17 +54,17 @@ class Attentions(Family[Attention]):
 
     def kernel_refusal(self, name: str, op: Attention, caps: Caps) -> str | None:
         if name == AttendStep.name:
-            if not isinstance(op.kv, Paged) or op.kv.shape.chunks:
-                return "it takes one token of each sequence, and a paged cache"
-            if caps.subgroup_size not in caps.pinnable_sizes:
+            if not _step_lanes(caps):
                 return "the device cannot promise a size of subgroup"
+            if op.size != op.value_size or op.size % 8:
+                return "it takes keys and values of one size, a multiple of 8"
         if name == AttendPrompt.name:
             if not caps.tiles:
                 return "the device has no cooperative matrices"
             if not _chunk_tokens(op):
                 return "every token is of its own sequence"
-            if not (isinstance(op.kv, Paged) or (_is_packed(op) and op.q.dtype == F16)):
-                return "it takes a paged cache, or f16 operands whose heads are aligned"
+            if not op.allows_f16:
+                return "it rounds to f16, which the op's precision forbids"
             if op.size != op.value_size or op.size > _MOST_PROMPT_SIZE:
                 return f"it takes keys and values of one size, up to {_MOST_PROMPT_SIZE}"
         return None
@@ -86,8 +88,11 @@ class Attentions(Family[Attention]):
 
     def schedule(self, op: Attention, caps: Caps, choice: Choice) -> Listed:
         config, form, work = choice.kernel, _form(op, caps), _Schedule(op, caps)
-        if form.paged and not isinstance(config, AttendStep):
-            work.add(Append(form), op.tokens)
+        if form.paged and op.k:
+            if isinstance(config, AttendStep) and form.tokens == "own":
+                form = replace(form, appends=True)
+            else:
+                work.add(Append(form), op.tokens)
         work.attend(form, choice, op.tokens)
         if isinstance(config, AttendPrompt) and (singles := op.tokens - _chunk_tokens(op)):
             work.attend(replace(form, tokens="singles"), _plain_choice(op, singles, caps), singles)
@@ -100,8 +105,8 @@ class Attentions(Family[Attention]):
             kv = "paged chunks" if op.kv.shape.chunks else "paged step"
         return Bucket(
             "attention",
-            f"{kv}, {op.kv_heads} {ELEMENT_TYPES[op.k.dtype]} heads of {op.size}",
-            "f16" if _is_packed(op) else "f32",
+            f"{kv}, {op.kv_heads} {op.key_format} heads of {op.size}",
+            "f16" if op.allows_f16 else "f32",
             f"{ELEMENT_TYPES[op.q.dtype]}, {type(op.mask).__name__ if op.mask else 'no mask'}",
             ELEMENT_TYPES[op.y.dtype],
             _power_above(op.batch),
@@ -137,11 +142,17 @@ def _plain_choice(op: Attention, tokens: int, caps: Caps) -> Choice:
     return Choice(Attend(_block(op, tokens * splits, caps)), splits)
 
 
+def _step_lanes(caps: Caps) -> int | None:
+    """Where no size can be pinned, the least that the vendor's GPUs have."""
+    if caps.subgroup_size is None or caps.subgroup_size in caps.pinnable_sizes:
+        return caps.subgroup_size
+    return {"nvidia": 32, "amd": 32, "apple": 32, "intel": 8}.get(caps.vendor)
+
+
 def _step_choices(op: Attention, caps: Caps) -> Iterator[Choice]:
     """One wave of workgroups. The thresholds are from an H200, for 32 heads on 8 of size 128."""
-    assert caps.subgroup_size
-    lanes, octets, count = caps.subgroup_size, _power_above(op.size // 8), processors(caps)
-    rows, is_deep = op.tokens * op.heads, op.depth > _DEEPEST_UNSPLIT
+    lanes, octets, count = _step_lanes(caps) or 0, _power_above(op.size // 8), processors(caps)
+    rows, is_deep = op.batch * op.tokens * op.heads, op.depth > _DEEPEST_UNSPLIT
     block = 4 if is_deep and op.tokens * op.depth > _MOST_REREAD else 2 if rows > 2 * count else 1
     team = min(max(octets // 2, 1) if block > 1 or op.depth > 256 else octets, lanes)
     own = octets // team  # in a lane
@@ -171,9 +182,11 @@ def _is_aligned(spec: TensorSpec, count: int) -> bool:
     return view.strides[-1] == 1 and not any(number % count for number in numbers)
 
 
-def _is_packed(op: Attention) -> bool:
-    halves = (spec.dtype == F16 and _is_aligned(spec, 8) for spec in (op.k, op.v))
-    return isinstance(op.kv, Paged) or all(halves)
+def _storage(op: Attention) -> Literal["f16", "q8_0", "any"]:
+    if isinstance(op.kv, Paged):
+        return op.kv.format
+    given = (op.inputs[name] for name in "kv")
+    return "f16" if all(it.dtype == F16 and _is_aligned(it, 8) for it in given) else "any"
 
 
 def _form(op: Attention, caps: Caps) -> Form:
@@ -181,7 +194,8 @@ def _form(op: Attention, caps: Caps) -> Form:
         wide = name not in ("mask", "page_table") and _is_aligned(spec, 4)
         return Access(ELEMENT_TYPES[spec.dtype], "wide" if wide else "strided")
 
-    vectors = (name for name in ("sinks", "q_norm", "k_norm") if name in op.inputs)
+    specs = op.inputs | op.outputs
+    steady = [it for it in specs if it == "sinks" or (isinstance(op.kv, Paged) and it != "mask")]
     tokens: Tokens = "batched"
     if isinstance(op.kv, Paged):
         tokens = "looked up" if op.kv.shape.chunks else "own"
@@ -190,18 +204,21 @@ def _form(op: Attention, caps: Caps) -> Form:
         op.kv_heads,
         op.size,
         op.value_size,
-        tuple((name, access(name, spec)) for name, spec in (op.inputs | op.outputs).items()),
+        tuple((name, access(name, spec)) for name, spec in specs.items()),
         tokens,
-        _is_packed(op),
+        _storage(op),
         op.band is not None,
         op.band.size if isinstance(op.band, Window) else None,
         op.factor,
         op.softcap,
         op.norm.epsilon if op.norm else None,
+        bool(op.norm and op.norm.values),
+        op.temperature,
         op.rope.span if op.rope else 0,
         bool(op.rope and op.rope.adjacent),
         Halves(caps.f16, caps.f16_subnormals),
-        tuple((f"{name}_step", op.inputs[name].view.strides[0]) for name in vectors),
+        caps.pinnable_sizes,
+        tuple((f"{name}_step", specs[name].view.strides[-1]) for name in steady),
     )
 
 
@@ -214,7 +231,7 @@ class _Schedule:
         self._op, self._caps, self._specs = op, caps, op.inputs | op.outputs
         self._alignment, self._params = max(caps.binding_alignment, 16), {"tokens": op.tokens}
         if isinstance(op.kv, Contiguous):
-            self._params |= {"start": op.kv.start, "length": op.k.view.shape[1]}
+            self._params |= {"start": op.kv.start, "length": op.length}
         else:
             shape = op.kv.shape
             self._params |= {"chunks": shape.chunks, "row_length": shape.row_length}
@@ -254,9 +271,8 @@ class _Schedule:
         """Parts of the grid that keep within the limits, and what they bind of each operand."""
         op, caps, tokens = self._op, self._caps, rows
         if isinstance(kernel, PromptKernel):
-            items, group = kernel.config.subgroups, kernel.form.group
-            first, stop = rows.start * items // group, -(-rows.stop * items // group)
-            tokens = range(first * kernel.height, min(stop * kernel.height, op.tokens))
+            tokens = kernel.tokens_of(rows)
+            tokens = range(tokens.start, min(tokens.stop, op.tokens))
         names = [name for name in kernel.operands if name != "parts"]
         windows = {name: self._window(name, runs, tokens) for name in names}
         gathered = sum(windows[name].size for name in kernel.form.gathered)

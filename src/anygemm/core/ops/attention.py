@@ -3,17 +3,32 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from anygemm.core.errors import ArgumentError
-from anygemm.core.op import BOOL, F16, I32, Array, Arrays, Precision, Rng, Shape, TensorSpec
+from anygemm.core.op import BOOL, F16, F32, I32, Array, Arrays, Precision, Rng, Shape, TensorSpec
+from anygemm.core.ops import q8_0_cache
 from anygemm.core.views import View
 
 PAGE = 64  # positions
 HEADER = 4  # the numbers before the pages in a row of a page table
 MOST_HEAD_SIZE = 512
+
+CacheFormat = Literal["f16", "q8_0"]
+
+
+def cache_spec(pages: int, kv_heads: int, size: int, format: CacheFormat = "f16") -> TensorSpec:
+    """A layer's cache: [pages, keys and values, heads], and then a head's `PAGE` positions.
+
+    In q8_0 those are words: every position's int8 codes, and then every position's f16 scales,
+    one for 32 codes, filled up to a whole word.
+    """
+    if format == "f16":
+        return TensorSpec(View.contiguous((pages, 2, kv_heads, PAGE, size)), F16)
+    words = PAGE * (size // 4 + -(-size // 64))
+    return TensorSpec(View.contiguous((pages, 2, kv_heads, words)), I32)
 
 
 class TokenRun(NamedTuple):
@@ -74,14 +89,19 @@ class Contiguous:
 
 @dataclass(frozen=True)
 class Paged:
-    """k and v are appended to the cache first. Operands are [tokens, heads, size].
+    """k and v, if given, are appended to the cache first. Operands are [tokens, heads, size].
 
-    A query, key or value beyond the range of f16 gives NaN.
+    A query, key or value beyond the range of f16 gives NaN. Pages that lie wholly before a run's
+    window are never read.
     """
 
-    cache: TensorSpec  # state: contiguous f16 [pages, keys and values, heads, PAGE, size]
+    cache: TensorSpec  # a `cache_spec`; state, if there is something to append
     page_table: TensorSpec
     shape: PassShape
+
+    @property
+    def format(self) -> CacheFormat:
+        return "f16" if self.cache.dtype == F16 else "q8_0"
 
 
 @dataclass(frozen=True)
@@ -109,8 +129,17 @@ class HeadNorm:
     """An RMS norm of each head of q and of k, by the weights "q_norm" and "k_norm"."""
 
     q: TensorSpec  # [size]
-    k: TensorSpec
+    k: TensorSpec | None
     epsilon: float
+    values: bool = False  # v is normed too, with no weight
+
+
+@dataclass(frozen=True)
+class Temperature:
+    """q is multiplied by 1 + scale · ln(1 + ⌊position / interval⌋)."""
+
+    scale: float
+    interval: int
 
 
 @dataclass(frozen=True)
@@ -130,8 +159,8 @@ class Attention:
     """Neighbouring heads of q share a head of k and v. A token that sees nothing gives zeros."""
 
     q: TensorSpec
-    k: TensorSpec
-    v: TensorSpec
+    k: TensorSpec | None  # without k and v, a cache is read as it is
+    v: TensorSpec | None
     y: TensorSpec
     kv: Contiguous | Paged = Contiguous()
     mask: Causal | Window | MaskTensor | None = None
@@ -140,10 +169,15 @@ class Attention:
     sinks: TensorSpec | None = None  # [heads]: one more score, which has no value
     norm: HeadNorm | None = None
     rope: Rope | None = None
+    temperature: Temperature | None = None
+    gate: TensorSpec | None = None  # of y's shape; y is multiplied by its sigmoid
+    precision: Precision = "f32"  # unless it is f32, operands may be rounded to f16
 
     def __post_init__(self) -> None:
-        q, k, v, y = (it.view.shape for it in (self.q, self.k, self.v, self.y))
-        paged = isinstance(self.kv, Paged)
+        paged, q, y = isinstance(self.kv, Paged), self.q.view.shape, self.y.view.shape
+        if bool(self.k) != bool(self.v) or not (paged or self.k):
+            raise ArgumentError("Attention needs both k and v, or a cache and neither.")
+        k, v = (it.view.shape if it else (q[0], self.kv_heads, q[-1]) for it in (self.k, self.v))
         if not (
             len(q) == len(k) == (3 if paged else 4)
             and (k[0], k[-1], k[:-1], y) == (q[0], q[-1], v[:-1], (*q[:-1], v[-1]))
@@ -156,8 +190,16 @@ class Attention:
                 f"Attention takes heads of up to {MOST_HEAD_SIZE} elements, and in a cache one "
                 f"multiple of 8 for keys and values. These have {k[-1]} and {v[-1]}."
             )
-        if (self.norm or self.rope) and not paged:
-            raise ArgumentError("Attention norms and turns only the keys that it appends.")
+        if isinstance(self.kv, Paged):
+            held = self.kv.cache.view.shape
+            if held != cache_spec(held[0], k[1], k[2], self.kv.format).view.shape:
+                raise ArgumentError(f"A cache of shape {held} does not hold keys of shape {k}.")
+        elif self.norm or self.rope or self.temperature or self.gate:
+            raise ArgumentError("Attention norms, turns and gates only in a cache that it appends.")
+        if self.norm and bool(self.norm.k) != bool(self.k):
+            raise ArgumentError("A norm has a weight for k if, and only if, there is a k.")
+        if self.gate and self.gate.view.shape != y:
+            raise ArgumentError(f"A gate of shape {self.gate.view.shape} does not fit y {y}.")
         if self.rope and (self.rope.span % 2 or not 0 < self.rope.span <= q[-1]):
             raise ArgumentError(f"Rope cannot turn {self.rope.span} of a head's {q[-1]} elements.")
         if isinstance(self.mask, MaskTensor):
@@ -169,7 +211,7 @@ class Attention:
 
     @property
     def inputs(self) -> dict[str, TensorSpec]:
-        specs = {"q": self.q, "k": self.k, "v": self.v}
+        specs = {"q": self.q, "k": self.k, "v": self.v, "gate": self.gate}
         if isinstance(self.kv, Paged):
             specs |= {"cache": self.kv.cache, "page_table": self.kv.page_table}
         if isinstance(self.mask, MaskTensor):
@@ -180,11 +222,12 @@ class Attention:
             specs |= {"q_norm": self.norm.q, "k_norm": self.norm.k}
         if self.rope:
             specs["rope"] = self.rope.table
-        return specs
+        return {name: spec for name, spec in specs.items() if spec}
 
     @property
     def outputs(self) -> dict[str, TensorSpec]:
-        return {"y": self.y} | ({"cache": self.kv.cache} if isinstance(self.kv, Paged) else {})
+        appended = {"cache": self.kv.cache} if isinstance(self.kv, Paged) and self.k else {}
+        return {"y": self.y} | appended
 
     @property
     def batch(self) -> int:
@@ -200,7 +243,9 @@ class Attention:
 
     @property
     def kv_heads(self) -> int:
-        return self.k.view.shape[-2]
+        if isinstance(self.kv, Paged) and not self.k:
+            return self.kv.cache.view.shape[2]
+        return self.inputs["k"].view.shape[-2]
 
     @property
     def size(self) -> int:
@@ -208,7 +253,25 @@ class Attention:
 
     @property
     def value_size(self) -> int:
-        return self.v.view.shape[-1]
+        return self.y.view.shape[-1]
+
+    @property
+    def length(self) -> int:
+        """The most positions that a sequence has."""
+        kv = self.kv
+        return kv.shape.depth if isinstance(kv, Paged) else self.inputs["k"].view.shape[1]
+
+    @property
+    def key_format(self) -> str:
+        if isinstance(self.kv, Paged):
+            return self.kv.format
+        return "f16" if self.inputs["k"].dtype == F16 else "f32"
+
+    @property
+    def allows_f16(self) -> bool:
+        """Whether queries, keys, values and weights may be rounded to it."""
+        is_exact = self.precision == "f32" and isinstance(self.kv, Contiguous)
+        return not (is_exact and any(self.inputs[name].dtype == F32 for name in "qkv"))
 
     @property
     def band(self) -> Causal | Window | None:
@@ -218,8 +281,7 @@ class Attention:
     @property
     def depth(self) -> int:
         """The most positions that a token sees."""
-        held = self.kv.shape.depth if isinstance(self.kv, Paged) else self.k.view.shape[1]
-        return min(held, self.band.size) if isinstance(self.band, Window) else held
+        return min(self.length, self.band.size) if isinstance(self.band, Window) else self.length
 
     @property
     def factor(self) -> float:
@@ -230,7 +292,7 @@ class Attention:
         return self.batch * self.tokens * self.depth * self.heads * (self.size + self.value_size)
 
     def summary(self) -> str:
-        kind = "paged" if isinstance(self.kv, Paged) else f"{self.k.dtype}"
+        kind = "paged" if isinstance(self.kv, Paged) else self.key_format
         return (
             f"attention of {self.batch * self.tokens} tokens over {self.depth} {kind} positions, "
             f"{self.heads} heads on {self.kv_heads} of size {self.size}"
@@ -245,7 +307,7 @@ class Attention:
                 PassShape(39, 2, singles, depth) if kv.shape.chunks else PassShape(3, 0, 3, depth)
             )
             pages = 2 * -(-depth // PAGE)
-            cache = TensorSpec(View.contiguous((pages, *kv.cache.view.shape[1:])), F16)
+            cache = cache_spec(pages, self.kv_heads, self.size, kv.format)
             kv = Paged(cache, shape.table_spec, shape)
             queries: Shape = (shape.tokens,)
             keys = queries
@@ -254,9 +316,10 @@ class Attention:
         if isinstance(mask, MaskTensor):
             mask = replace(mask, spec=_resized(mask.spec, (*queries, self.heads, depth)))
         q, y = (_resized(it, (*queries, *it.view.shape[-2:])) for it in (self.q, self.y))
-        k, v = (_resized(it, (*keys, *it.view.shape[-2:])) for it in (self.k, self.v))
+        k, v = (it and _resized(it, (*keys, *it.view.shape[-2:])) for it in (self.k, self.v))
+        gate = self.gate and _resized(self.gate, y.view.shape)
         rope = rope and replace(rope, table=_resized(rope.table, (depth, rope.span)))
-        return replace(self, q=q, k=k, v=v, y=y, kv=kv, mask=mask, rope=rope)
+        return replace(self, q=q, k=k, v=v, y=y, kv=kv, mask=mask, rope=rope, gate=gate)
 
     def example(self, rng: Rng) -> Arrays:
         """Sequences as deep as the cache and the rope's table allow, on shuffled pages."""
@@ -273,7 +336,11 @@ class Attention:
             runs.append(
                 TokenRun(length - count, count, [free.pop() for _ in range(-(-length // PAGE))])
             )
-        return {"page_table": shape.page_table(runs)}
+        arrays = {"page_table": shape.page_table(runs)}
+        if self.kv.format == "q8_0":
+            lines = rng.standard_normal((*self.kv.cache.view.shape[:3], PAGE, self.size), F32)
+            arrays["cache"] = q8_0_cache.encoded(lines)
+        return arrays
 
     def reference(self, arrays: Arrays) -> dict[str, Array]:
         y, mask = np.zeros(self.y.view.shape), arrays.get("mask")
@@ -282,29 +349,39 @@ class Attention:
             for i, (q, k, v) in enumerate(zip(*(arrays[name] for name in "qkv"), strict=True)):
                 y[i] = self._attended(q, k, v, positions, None if mask is None else mask[i], arrays)
             return {"y": y}
-        cache = arrays["cache"].copy()
+        is_f16 = self.kv.format == "f16"
+        cache = arrays["cache"]
+        cache = cache.copy() if is_f16 else q8_0_cache.decoded(cache, PAGE, self.size)
         for tokens, positions, pages in _runs(self.kv.shape, arrays["page_table"]):
-            q, k = (self._turned(name, arrays, tokens, positions) for name in "qk")
-            new = np.stack([k, arrays["v"][tokens]], axis=1).astype(F16)
-            cache[pages[positions // PAGE], :, :, positions % PAGE] = new
-            held = np.arange(positions[-1] + 1)
+            if self.k:
+                new = np.stack([self._turned(it, arrays, tokens, positions) for it in "kv"], axis=1)
+                new = new.astype(F16) if is_f16 else q8_0_cache.rounded(new)
+                cache[pages[positions // PAGE], :, :, positions % PAGE] = new
+            q, held = self._turned("q", arrays, tokens, positions), np.arange(positions[-1] + 1)
             k, v = cache[pages[held // PAGE], :, :, held % PAGE].swapaxes(0, 1)
             own = None if mask is None else mask[tokens, :, : len(held)]
             y[tokens] = self._attended(q, k, v, positions, own, arrays)
-        return {"y": y, "cache": cache}
+        if self.gate:
+            y /= 1 + np.exp(-arrays["gate"])
+        # Codes that lie near a tie may differ, so they are judged only through y.
+        return {"y": y, "cache": cache} if self.k and is_f16 else {"y": y}
 
     def tolerance(self, arrays: Arrays, precision: Precision) -> float:
         """It grows with the scores, since their errors pass through an exponential."""
         narrowed = precision != "f32" or isinstance(self.kv, Paged)
         spread = abs(self.factor) * self.size**0.5 * (2 if self.rope else 1)
-        return float((1e-2 if narrowed else 1e-4) * max(1, spread))
+        bound = 4e-2 if self.key_format == "q8_0" else 1e-2 if narrowed else 1e-4
+        return float(bound * max(1, spread))
 
     def _turned(self, name: str, arrays: Arrays, tokens: slice, positions: Array) -> Array:
         x = arrays[name][tokens].copy()
-        if self.norm:
+        if self.norm and (name != "v" or self.norm.values):
             x /= np.sqrt((x * x).mean(-1, keepdims=True) + self.norm.epsilon)
-            x *= arrays[f"{name}_norm"]
-        if self.rope:
+            x *= arrays.get(f"{name}_norm", 1)
+        if self.temperature and name == "q":
+            steps = positions[:, None, None] // self.temperature.interval
+            x *= 1 + self.temperature.scale * np.log1p(steps)
+        if self.rope and name != "v":
             span, turns = self.rope.span, arrays["rope"][positions, None]
             halves = np.arange(span).reshape(2, -1)
             real, imaginary = np.arange(span).reshape(-1, 2).T if self.rope.adjacent else halves
@@ -345,7 +422,7 @@ def _runs(shape: PassShape, table: Array) -> Iterator[tuple[slice, Array, Array]
 def _resized(spec: TensorSpec, shape: Shape) -> TensorSpec:
     """Of another shape, and aligned as it was."""
     view = spec.view
-    strides = [view.strides[-1] if view.strides[-1] in (0, 1) else 2]
+    strides = [view.strides[-1] if 0 <= view.strides[-1] <= 4 else 2]
     for size, stride in zip(shape[:0:-1], view.strides[-2::-1], strict=True):
         strides.insert(0, -(-size * max(strides[0], 1) // 8) * 8 + stride % 8)
     return spec._replace(view=View(shape, tuple(strides), view.offset % 8))

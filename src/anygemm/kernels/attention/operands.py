@@ -4,21 +4,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from anygemm.core.ops.attention import HEADER, PAGE
+from anygemm.core.ops.attention import HEADER, PAGE, Temperature
 from anygemm.kernels.elementwise.access import Access, Halves, Port
 from anygemm.lang import (
     Builder,
     Index,
     Memory,
     Value,
+    f32,
     maximum,
     minimum,
     select,
     typed,
     u32,
+    u32x2,
     u32x4,
+    vector,
 )
-from anygemm.lang.halves import widen
+from anygemm.lang.halves import narrow_pair, widen
 
 GATHERED = "gathered"
 """The one binding of the operands for which a device has no other."""
@@ -38,16 +41,20 @@ class Form:
     value_size: int
     accesses: tuple[tuple[str, Access], ...]
     tokens: Tokens
-    packed: bool  # keys and values are f16, in aligned octets
+    storage: Literal["f16", "q8_0", "any"]  # of keys and values; f16 is in aligned octets
     causal: bool
     window: int | None
     factor: float
     softcap: float | None
     epsilon: float | None  # of the heads' norms
+    norms_values: bool
+    temperature: Temperature | None
     span: int  # the elements that rope turns
     adjacent: bool
     halves: Halves
+    pinnable: tuple[int, ...]  # sizes of subgroups
     fixed: tuple[tuple[str, int], ...]  # parameters, since a program may have only 32
+    appends: bool = False  # the kernel that attends also caches k and v
     split: bool = False  # results go to "parts", for `Join`
     gathered: tuple[str, ...] = ()
 
@@ -60,13 +67,18 @@ class Form:
     def paged(self) -> bool:
         return self.tokens != "batched"
 
+    @property
+    def packed(self) -> bool:
+        """Whether a loaded octet is one u32x4."""
+        return self.storage != "any"
+
     def among(self, *names: str) -> tuple[str, ...]:
         """Those of these operands that the op has."""
         return tuple(name for name in names if name in dict(self.accesses))
 
     @property
     def result_operands(self) -> tuple[str, ...]:
-        return ("parts",) if self.split else self.among("y", "sinks")
+        return ("parts",) if self.split else self.among("y", "sinks", "gate")
 
     @property
     def attending_operands(self) -> tuple[str, ...]:
@@ -156,17 +168,33 @@ class RunInfo:
         page, within = pages[0], offset % PAGE if pages[1:] else first % PAGE + offset
         for i, later in enumerate(pages[1:], 1):
             page = select(offset >= i * PAGE, later, page)
-        line = (page * (2 * form.kv_heads) + head) * PAGE + within
-        return [line * (form.size // 8) + self._io.b.param("cache_offset") // 8]
+        return [page * (2 * form.kv_heads) + head, within]
 
     def cached_at(self, name: str, line: Sequence[Value]) -> Value:
-        """The number of the first octet of a line's "k" or "v"."""
-        form = self._form
-        return line[0] + (name == "v") * form.kv_heads * PAGE * (form.size // 8)
+        """The number of the first octet of a line's "k" or "v" in an f16 cache."""
+        (block, within), octets = line, self._form.size // 8
+        key = (block * PAGE + within) * octets + self._io.b.param("cache_offset") // 8
+        return key + (name == "v") * self._form.kv_heads * PAGE * octets
+
+    def coded_at(self, name: str, line: Sequence[Value]) -> tuple[Value, Value]:
+        """In a q8_0 cache: the numbers of the first octet of codes and the first word of scales."""
+        (block, within), size = line, self._form.size
+        codes, scales = size // 4, -(-size // 64)
+        block += (name == "v") * self._form.kv_heads
+        start = block * (PAGE * (codes + scales)) + self._io.b.param("cache_offset")
+        return start // 2 + within * (codes // 2), start + within * scales + PAGE * codes
+
+    def blank(self) -> list[Value]:
+        """Zeros, in the form that `load` gives."""
+        return [typed(0, u32x4)] if self._form.packed else [typed(0.0, f32)] * 8
 
     def load(self, name: str, line: Sequence[Value], octet: Index) -> list[Value]:
-        """An octet of "k" or "v" as it lies: one u32x4 if it is packed, or else eight f32."""
+        """An octet of "k" or "v" as it lies, so that nothing waits for it yet."""
         io, form = self._io, self._form
+        if form.storage == "q8_0":
+            (codes, scales), cache, at = self.coded_at(name, line), io.words("cache"), octet
+            shift = typed(at, u32) // 4 % 2 * 16
+            return [vector([*cache.view(u32x2)[codes + at], cache[scales + at // 8], shift])]
         if form.paged:
             return [io.words("cache").view(u32x4)[self.cached_at(name, line) + octet]]
         if form.packed:
@@ -175,9 +203,24 @@ class RunInfo:
         return [x for at in (0, 4) for x in io.quad(name, line, column + at, size)]
 
     def widened(self, loaded: Sequence[Value]) -> list[Value]:
-        if not self._form.packed:
-            return list(loaded)
-        return [x for word in loaded[0] for x in widen(word, self._form.halves.subnormals)]
+        """Eight f32."""
+        if self._form.storage != "q8_0":
+            return unpacked(self._form, loaded[0]) if self._form.packed else list(loaded)
+        *codes, scales, shift = loaded[0]
+        scale = widen(scales >> shift, self._form.halves.subnormals)[0]
+        # A byte in the mantissa of 2**23 is quicker than a conversion.
+        biased = ((word ^ 0x80808080) >> at & 0xFF for word in codes for at in (0, 8, 16, 24))
+        return [((it | 0x4B000000).bitcast(f32) - (2.0**23 + 128)) * scale for it in biased]
+
+
+def packed(form: Form, values: Sequence[Value]) -> Value:
+    """Four or eight f32 as words of f16."""
+    pairs = zip(values[::2], values[1::2], strict=True)
+    return vector([narrow_pair(low, high, form.halves.subnormals) for low, high in pairs])
+
+
+def unpacked(form: Form, words: Value) -> list[Value]:
+    return [x for word in words for x in widen(word, form.halves.subnormals)]
 
 
 class Token(NamedTuple):

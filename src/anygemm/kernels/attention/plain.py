@@ -127,6 +127,8 @@ class AttendKernel:
                 last = minimum(stop - 1 - first, TURN - 1)  # later ones repeat it, being unwritten
 
                 def load(name: str, offset: Value, octet: Index) -> list[Value]:
+                    if form.window:  # the page before it may be gone
+                        offset = maximum(offset + first, low) - first
                     line = run.line(pages, first, minimum(offset, last), kv_head)
                     return run.load(name, line, octet)
 

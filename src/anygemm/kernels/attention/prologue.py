@@ -5,28 +5,36 @@ A norm is one factor for a whole head, so it is applied after the rope, and its 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
-from anygemm.kernels.attention.operands import Form, Ports, Token, token_of
+from anygemm.kernels.attention.operands import Form, Ports, Token, packed, token_of, unpacked
+from anygemm.kernels.elementwise.functions import log_of_one_plus
 from anygemm.lang import (
     Builder,
+    Index,
+    Memory,
     Program,
     Value,
     barrier,
     f32,
     fma,
     inverse_sqrt,
+    maximum,
     minimum,
     opaque,
     select,
     typed,
+    u32,
     u32x2,
+    u32x4,
     vector,
     when,
 )
-from anygemm.lang.halves import narrow_pair
+from anygemm.lang.halves import widen
 
 _INVOCATIONS = 128
+_ROUNDER = 1.5 * 2**23  # a sum with it has the nearest whole number in its low bits
 
 
 class Quad(NamedTuple):
@@ -44,9 +52,13 @@ class Quad(NamedTuple):
         return within_f16(values) if form.paged else values
 
 
+def is_normed(form: Form, name: str) -> bool:
+    return form.norms_values if name == "v" else form.epsilon is not None
+
+
 def turned(io: Ports, name: str, head: Sequence[Value], column: Value, position: Value) -> Quad:
-    """From "q" or "k". `column` is a multiple of 4."""
-    form, normed = io.form, io.form.epsilon is not None
+    """From "q", "k" or "v". `column` is a multiple of 4."""
+    form, normed = io.form, bool(io.form.among(f"{name}_norm"))
 
     def weighted(at: Value, given: list[Value]) -> list[Value]:
         if not normed:
@@ -60,7 +72,7 @@ def turned(io: Ports, name: str, head: Sequence[Value], column: Value, position:
 
     given = io.quad(name, head, column, form.size)
     values, span, half = weighted(column, given), form.span, form.span // 2
-    if span:
+    if span and name != "v":
         if half % 4:
             own = [minimum(column + i, span - 1) for i in range(4)]
             seconds = [(at & 1).ne(0) if form.adjacent else at >= half for at in own]
@@ -84,6 +96,10 @@ def turned(io: Ports, name: str, head: Sequence[Value], column: Value, position:
         for i, (x, y) in enumerate(zip(values, others, strict=True)):
             moved = fma(y, turns[2 * i + 1], x * turns[2 * i])
             values[i] = moved if span == form.size else select(column + i < span, moved, x)
+    if form.temperature and name == "q":
+        steps = (position // form.temperature.interval).to(f32)
+        factor = fma(log_of_one_plus(steps), form.temperature.scale, 1.0)
+        values = [x * factor for x in values]
     squares = typed(0.0, f32)
     for x in given:
         squares = fma(x, x, squares)
@@ -98,12 +114,6 @@ def within_f16(values: Sequence[Value]) -> list[Value]:
     return [select(abs(x) > 65504.0, nan, x) for x in values]
 
 
-def packed(form: Form, values: Sequence[Value]) -> Value:
-    """Four or eight f32 as words of f16."""
-    pairs = zip(values[::2], values[1::2], strict=True)
-    return vector([narrow_pair(low, high, form.halves.subnormals) for low, high in pairs])
-
-
 def head_sums(b: Builder, squares: Sequence[Value], first: Value, count: int) -> list[Value]:
     """Each of `squares`, summed over `count` invocations from `first`."""
     width = b.program.invocations
@@ -115,11 +125,48 @@ def head_sums(b: Builder, squares: Sequence[Value], first: Value, count: int) ->
     return [sum((shared[at + i] for i in range(1, count)), shared[at]) for at in starts]
 
 
-def place_in_cache(io: Ports, token: Token, name: str, head: Value) -> Value:
-    """The number of the first quad of a token's "k" or "v"."""
-    run, position = token.run, token.position
-    line = run.line(run.pages(position, 1), position, typed(0, position.type), head)
-    return run.cached_at(name, line) * 2
+class NewLines:
+    """Keys and values in shared memory, as f16, on their way into the cache."""
+
+    def __init__(self, io: Ports, token: Token, heads: int) -> None:
+        self._io, self._run, self._position = io, token.run, token.position
+        self._quads, self._page = io.form.size // 4, token.run.pages(token.position, 1)
+        self._shared: Memory = io.b.shared("new", u32x2, 2 * heads * self._quads)
+
+    def put(self, name: str, nth: Index, quad: Value, values: Sequence[Value]) -> None:
+        """Of the `nth` of these heads."""
+        self._shared[quad + self._start(name, nth)] = packed(self._io.form, values)
+
+    def octet(self, name: str, nth: Index, octet: Value) -> Value:
+        at = octet * 2 + self._start(name, nth)
+        return vector([*self._shared[at], *self._shared[at + 1]])
+
+    def cache(self, name: str, nth: Index, head: Value, octet: Value) -> None:
+        io, run, words = self._io, self._run, self.octet(name, nth, octet)
+        line = run.line(self._page, self._position, typed(0, u32), head)
+        if io.form.storage == "f16":
+            io.words("cache").view(u32x4)[run.cached_at(name, line) + octet] = words
+            return
+        both = packed(io.form, [self._scale(name, nth, octet // 8 * 8 + at) for at in (0, 4)])
+        scale = widen(both >> octet // 4 % 2 * 16, io.form.halves.subnormals)[0]
+        factor = select(scale.eq(0.0), 0.0, typed(1.0, f32) / scale)
+        clamped = (minimum(maximum(x * factor, -127.0), 127.0) for x in unpacked(io.form, words))
+        codes = [((x + _ROUNDER).bitcast(u32) & 0xFF) << i % 4 * 8 for i, x in enumerate(clamped)]
+        at_codes, at_scales = run.coded_at(name, line)
+        pair = [reduce(Value.__or__, four) for four in (codes[:4], codes[4:])]
+        io.words("cache").view(u32x2)[at_codes + octet] = vector(pair)
+        with when((octet % 8).eq(0)):
+            io.words("cache")[at_scales + octet // 8] = both
+
+    def _scale(self, name: str, nth: Index, first: Value) -> Value:
+        """Of four octets. Magnitudes are compared as bits, in which a NaN is the largest."""
+        octets = (minimum(first + i, self._quads // 2 - 1) for i in range(4))
+        words = [word for octet in octets for word in self.octet(name, nth, octet)]
+        largest = reduce(maximum, (word >> at & 0x7FFF for word in words for at in (0, 16)))
+        return widen(largest, self._io.form.halves.subnormals)[0] * (1 / 127)
+
+    def _start(self, name: str, nth: Index) -> Index:
+        return (nth * 2 + (name == "v")) * self._quads
 
 
 @dataclass(frozen=True)
@@ -149,13 +196,16 @@ class Append:
             token, (own, quad) = token_of(io), divmod(b.invocation, quads)
             number = b.workgroup[0] * self._block + own
             head = minimum(number, form.kv_heads - 1)
-            places = {name: place_in_cache(io, token, name, head) + quad for name in "kv"}
-            key = turned(io, "k", [*token.indices, head], quad * 4, token.position)
-            value = io.quad("v", [*token.indices, head], quad * 4, form.size)
-            normed = form.epsilon is not None
-            squares = head_sums(b, [key.squares], own * quads, quads)[0] if normed else None
+            new, indices = NewLines(io, token, self._block), [*token.indices, head]
+            given = {name: turned(io, name, indices, quad * 4, token.position) for name in "kv"}
+            normed = {name: it.squares for name, it in given.items() if is_normed(form, name)}
+            sums = head_sums(b, list(normed.values()), own * quads, quads) if normed else []
+            squares = dict(zip(normed, sums, strict=True))
+            for name, it in given.items():
+                new.put(name, own, quad, it.scaled(form, squares.get(name)))
+            barrier()
             with when((number < form.kv_heads) & token.run.length.ne(0)):
-                cache = io.words("cache").view(u32x2)
-                cache[places["k"]] = packed(form, key.scaled(form, squares))
-                cache[places["v"]] = packed(form, within_f16(value))
+                for i, name in enumerate("kv"):
+                    with when((quad // (quads // 2)).eq(i)):
+                        new.cache(name, own, head, quad % (quads // 2))
         return b.program

@@ -14,9 +14,10 @@ from operator import add
 
 from anygemm.core.caps import Caps, MatrixTile, Place
 from anygemm.core.ops.attention import PAGE
-from anygemm.kernels.attention.operands import Form, Ports, RunInfo
-from anygemm.kernels.attention.prologue import packed, turned
+from anygemm.kernels.attention.operands import Form, Ports, RunInfo, packed
+from anygemm.kernels.attention.prologue import turned
 from anygemm.kernels.attention.softmax import LOG2_E, LOWEST, UNSEEN, Result, across, adjusted
+from anygemm.kernels.attention.staging import Stager, as_halves
 from anygemm.kernels.base import Config
 from anygemm.kernels.matmul.parts.fragments import Fragments, matrix_types
 from anygemm.lang import (
@@ -108,6 +109,11 @@ class PromptKernel:
         lines = max(2 * config.turn, config.subgroups * config.tile.m)
         return 16 * lines * self.pitch
 
+    def tokens_of(self, workgroups: range) -> range:
+        items, group = self.config.subgroups, self.form.group
+        first, stop = workgroups.start * items // group, -(-workgroups.stop * items // group)
+        return range(first * self.height, stop * self.height)
+
     def workgroups(self, tokens: int) -> int:
         return -(-(-(-tokens // self.height) * self.form.group) // self.config.subgroups)
 
@@ -137,13 +143,15 @@ class PromptKernel:
         begin, stride = (low // config.turn + split) * config.turn, b.param("splits") * config.turn
 
         shared = b.shared("turn", u32x4, self.shared_bytes // 16)
-        stager = _Stager(self, b, run, shared, kv_head, stop, begin)
+        stager = Stager(io, run, kv_head, config.turn, (low, stop), begin)
         stager.fetch(begin, stride)
         rows = _Rows(self, io, run, kv_head * form.group + member, block * self.height)
         queries = rows.queries(shared)
         with loop(begin, stop, stride) as first:
             barrier()
-            stager.store()
+            for name, line, octet, loaded in stager.held():
+                at = (line + (name == "v") * config.turn) * self.pitch + octet
+                shared[at] = as_halves(io, run, loaded)
             barrier()
             stager.fetch(first + stride, stride)
             weights = rows.weigh(self._scores(queries, shared), first)
@@ -169,59 +177,6 @@ class PromptKernel:
                 at = (self.config.turn + j * side) * self.pitch + step * side // 8
                 values = shared.load_matrix(b_type, at, self.pitch)
                 total.value = muladd(weight, values, total.value)
-
-
-class _Stager:
-    """A turn's keys and then its values. Those past the last repeat it, being unwritten."""
-
-    def __init__(
-        self,
-        kernel: PromptKernel,
-        b: Builder,
-        run: RunInfo,
-        shared: Memory,
-        head: Value,
-        stop: Value,
-        begin: Value,
-    ) -> None:
-        self._kernel, self._run, self._shared, self._head, self._stop = (
-            kernel,
-            run,
-            shared,
-            head,
-            stop,
-        )
-        turn, octets, threads = kernel.config.turn, kernel.form.size // 8, b.program.invocations
-        self._is_ragged = turn * octets % threads > 0
-        if threads % octets:
-            self._own = [
-                divmod(b.invocation + at, octets) for at in range(0, turn * octets, threads)
-            ]
-        else:
-            line, octet = divmod(b.invocation, octets)
-            self._own = [(line + at, octet) for at in range(0, turn, threads // octets)]
-        self._held = {name: [Var(typed(0, u32x4)) for _ in self._own] for name in "kv"}
-        self._pages = [Var(page) for page in run.pages(begin, turn)]
-
-    def fetch(self, first: Value, stride: Value) -> None:
-        """It also looks up the next turn's pages."""
-        run, turn = self._run, self._kernel.config.turn
-        with when(first < self._stop):
-            pages, last = [it.value for it in self._pages], minimum(self._stop - first, turn) - 1
-            for i, (offset, octet) in enumerate(self._own):
-                line = run.line(pages, first, minimum(offset, last), self._head)
-                for name, held in self._held.items():
-                    (held[i].value,) = run.load(name, line, octet)
-            for page, later in zip(self._pages, run.pages(first + stride, turn), strict=True):
-                page.value = later
-
-    def store(self) -> None:
-        config, pitch = self._kernel.config, self._kernel.pitch
-        for i, (offset, octet) in enumerate(self._own):
-            is_last = self._is_ragged and i == len(self._own) - 1
-            with when(offset < config.turn) if is_last else nullcontext():
-                for at, held in zip((0, config.turn), self._held.values(), strict=True):
-                    self._shared[(offset + at) * pitch + octet] = held[i].value
 
 
 class _Rows:

@@ -8,6 +8,7 @@ from math import e, log2
 
 from anygemm.kernels.attention.operands import Form, Ports, Token, token_of
 from anygemm.kernels.elementwise.functions import tanh
+from anygemm.kernels.matmul.parts.functions import GATES
 from anygemm.lang import (
     Builder,
     Program,
@@ -109,7 +110,7 @@ class Result:
         self, io: Ports, head: Sequence[Value], seat: Value, split: Value, *row: Value
     ) -> None:
         form, (row_max, row_sum) = io.form, row
-        self._io, self._row = io, row
+        self._io, self._row, self._head = io, row, head
         if form.split:
             part = (seat * form.heads + head[-1]) * io.b.param("splits") + split
             self._start = part * part_length(form)
@@ -127,7 +128,10 @@ class Result:
             io.words("parts").view(Type("f32", count))[at // count] = vector(totals)
             return
         values, y = [total * self._factor for total in totals], io.access("y")
-        if y.along_row != "wide":
+        if io.form.among("gate"):
+            gates = [io.element("gate", self._head, column + i) for i in range(count)]
+            values = [x * GATES["sigmoid"](it) for x, it in zip(values, gates, strict=True)]
+        if y.along_row != "wide" or count == 4:
             io["y"].write(self._start, column, values)
         elif y.dtype == "f32":
             io.words("y").view(Type("f32", count))[at // count] = vector(values)
@@ -154,7 +158,7 @@ class Join:
 
     @property
     def operands(self) -> tuple[str, ...]:
-        return "parts", *self.form.among("y", "sinks", "page_table")
+        return "parts", *self.form.among("y", "sinks", "gate", "page_table")
 
     @property
     def width(self) -> int:

@@ -4,6 +4,7 @@ Such a step is all latency, so only two loads ever wait for each other: the page
 keys, values, queries and rope's table together. A subgroup takes a few neighbouring positions at a
 time, each of them shared by a team of lanes, and meets the others only at the start and the end.
 The new key and value come through shared memory, so no workgroup reads what another writes.
+Where a sequence has several tokens, or nothing is appended, it only attends.
 """
 
 from collections.abc import Sequence
@@ -13,8 +14,8 @@ from operator import add
 
 from anygemm.core.caps import Caps
 from anygemm.core.ops.attention import PAGE
-from anygemm.kernels.attention.operands import Form, Ports, Token, token_of
-from anygemm.kernels.attention.prologue import packed, place_in_cache, turned, within_f16
+from anygemm.kernels.attention.operands import Form, Ports, Token, token_of, unpacked
+from anygemm.kernels.attention.prologue import NewLines, is_normed, turned
 from anygemm.kernels.attention.softmax import (
     LOG2_E,
     UNSEEN,
@@ -22,6 +23,7 @@ from anygemm.kernels.attention.softmax import (
     Softmax,
     across,
     adjusted,
+    if_exists,
     joined,
 )
 from anygemm.kernels.base import Config
@@ -39,10 +41,6 @@ from anygemm.lang import (
     maximum,
     minimum,
     select,
-    subgroup_add,
-    typed,
-    u32x2,
-    u32x4,
     vector,
     when,
 )
@@ -51,7 +49,7 @@ from anygemm.lang import (
 @dataclass(frozen=True)
 class AttendStep(Config):
     name = "attend_step"
-    subgroup_size: int
+    subgroup_size: int  # where it cannot be pinned, larger subgroups act as several of this size
     subgroups: int = 8
     block: int = 1  # the query heads of a workgroup
     team: int = 16  # the lanes that share a position
@@ -67,13 +65,12 @@ class AttendStep(Config):
         return self.subgroups * self.stretch
 
     def refusal(self, caps: Caps) -> str | None:
-        if self.subgroup_size not in caps.pinnable_sizes:
-            return f"the device cannot promise subgroups of {self.subgroup_size}"
-        if (
-            not 0
-            < self.subgroups
-            <= min(caps.max_subgroups, caps.max_invocations // self.subgroup_size)
-        ):
+        most = caps.max_invocations // self.subgroup_size
+        if self.subgroup_size in caps.pinnable_sizes:
+            most = min(most, caps.max_subgroups)
+        elif (caps.subgroup_size or 1) % self.subgroup_size:
+            return f"the device has no subgroups of {self.subgroup_size}"
+        if not 0 < self.subgroups <= most:
             return "the device allows no workgroup of that size"
         if self.subgroup_size % self.team or PAGE % self.stretch or not 1 <= self.block <= 8:
             return "teams must fill a subgroup, their positions a page, and heads be 1 to 8"
@@ -82,7 +79,7 @@ class AttendStep(Config):
 
 @dataclass(frozen=True)
 class StepKernel:
-    """The grid is (blocks of query heads × splits, tokens, 1)."""
+    """The grid is (blocks of query heads × splits, tokens, batch)."""
 
     name = AttendStep.name
     form: Form
@@ -90,7 +87,8 @@ class StepKernel:
 
     @property
     def operands(self) -> tuple[str, ...]:
-        return *self.form.attending_operands, *self.form.among("k", "v", "k_norm")
+        new = self.form.among("k", "v", "k_norm") if self.form.appends else ()
+        return *self.form.attending_operands, *new
 
     @property
     def width(self) -> int:
@@ -112,52 +110,63 @@ class StepKernel:
         with Builder(
             self.name,
             config.subgroups * lanes,
-            subgroup_size=lanes,
+            subgroup_size=lanes if lanes in form.pinnable else None,
             f16_subnormals=form.halves.subnormals,
         ) as b:
-            work = _Workgroup(self, Ports(b, form, ["y", "parts", "cache"]))
-            stride = b.param("splits") * config.turn
-            page = work.page(work.begin)
-            for name in "kv":
-                work.fetch(name, page, work.begin)
-            work.share_new_token()
-            barrier()
-            queries = work.queries()
-            work.add_new_token(queries)
-            with loop(work.begin, work.stop, stride) as first:
-                page = work.page(first + stride)
-                scores = work.cached_scores(queries, first)
-                work.fetch("k", page, first + stride)
-                work.add_values(scores, [[it.value for it in own] for own in work.held["v"]])
-                work.fetch("v", page, first + stride)
-            work.write()
+            io = Ports(b, form, ["y", "parts", "cache"] if form.appends else ["y", "parts"])
+            token = token_of(io)
+            with if_exists(token):
+                self._attend(_Workgroup(self, io, token), b.param("splits") * config.turn)
         return b.program
+
+    def _attend(self, work: "_Workgroup", stride: Value) -> None:
+        page = work.page(work.begin)
+        for name in "kv":
+            work.fetch(name, page, work.begin)
+        work.share_new_token()
+        barrier()
+        queries = work.queries()
+        work.add_new_token(queries)
+        with loop(work.begin, work.stop, stride) as first:
+            page = work.page(first + stride)
+            scores = work.cached_scores(queries, first)
+            work.fetch("k", page, first + stride)
+            work.add_values(scores, [work.widened(own) for own in work.held["v"]])
+            work.fetch("v", page, first + stride)
+        work.write()
 
 
 class _Workgroup:
-    def __init__(self, kernel: StepKernel, io: Ports) -> None:
+    def __init__(self, kernel: StepKernel, io: Ports, token: Token) -> None:
         b, form, config = io.b, kernel.form, kernel.config
         self._io, self._b, self._form, self._config, self._pitch = io, b, form, config, kernel.pitch
-        self._token: Token = token_of(io)
+        self._token, self._subgroup, self._lane = token, b.subgroup, b.lane
+        if b.program.subgroup_size is None:
+            seat = b.subgroup * b.subgroup_size + b.lane
+            self._subgroup, self._lane = divmod(seat, config.subgroup_size)
         self._split, number = divmod(b.workgroup[0], kernel.width)
         self._kv_head, block = divmod(number, kernel.width // form.kv_heads)
         self._first_member = block * config.block
-        self._team, member = divmod(b.lane, config.team)
+        self._team, member = divmod(self._lane, config.team)
         self._octets = [member + at for at in range(0, form.size // 8, config.team)]
         within = config.team.bit_length() - 1
         self._team_bits = range(within)
         self._other_bits = range(within, config.subgroup_size.bit_length() - 1)
 
-        self._low, self.stop = self._token.run.seen(self._token.position)[0], self._token.position
-        own = self._low // config.stretch + self._split * config.subgroups + b.subgroup
+        self._low, stop = token.run.seen(token.position)
+        self.stop = token.position if form.appends else stop
+        own = self._low // config.stretch + self._split * config.subgroups + self._subgroup
         self.begin = own * config.stretch
         self.held = {
-            name: [[Var(typed(0, u32x4)) for _ in self._octets] for _ in range(config.unroll)]
+            name: [
+                [[Var(it) for it in token.run.blank()] for _ in self._octets]
+                for _ in range(config.unroll)
+            ]
             for name in "kv"
         }
         self._sums = [Softmax(8 * len(self._octets)) for _ in range(config.block)]
         self._queries = b.shared("queries", f32x4, config.block * form.size // 4)
-        self._new = b.shared("new", u32x2, 2 * form.size // 4)
+        self._new = NewLines(io, token, 1) if form.appends else None
 
     def page(self, first: Value) -> list[Value]:
         return self._token.run.pages(first, self._config.stretch)
@@ -168,27 +177,25 @@ class _Workgroup:
         with when(first < self.stop):
             for offset, held in zip(self._offsets(), self.held[name], strict=True):
                 line = run.line(page, first, minimum(offset, self.stop - 1 - first), self._kv_head)
-                for octet, words in zip(self._octets, held, strict=True):
-                    (words.value,) = run.load(name, line, self._inside(octet))
+                for octet, own in zip(self._octets, held, strict=True):
+                    for var, it in zip(own, run.load(name, line, self._inside(octet)), strict=True):
+                        var.value = it
 
     def share_new_token(self) -> None:
         """A subgroup for each head, from the last, which are the likeliest to have no positions."""
-        b, config, quads = self._b, self._config, self._form.size // 4
-        own = [b.lane + at for at in range(0, quads, config.subgroup_size)]
-        for job, name in enumerate("kv" + "q" * config.block):
-            with when(b.subgroup.eq((-1 - job) % config.subgroups)):
-                head = self._head(job - 2) if name == "q" else self._kv_head
-                if name != "q":
-                    start = place_in_cache(self._io, self._token, name, head)
+        config, quads = self._config, self._form.size // 4
+        own = [self._lane + at for at in range(0, quads, config.subgroup_size)]
+        jobs = [("k", 0), ("v", 0)] * self._form.appends + [("q", i) for i in range(config.block)]
+        for job, (name, member) in enumerate(jobs):
+            with when(self._subgroup.eq((-1 - job) % config.subgroups)):
+                head = self._head(member) if name == "q" else self._kv_head
                 for quad, four in zip(own, self._prepared(name, head, own), strict=True):
                     with when(quad < quads):
-                        if name == "q":
+                        if self._new and name != "q":
+                            self._new.put(name, 0, quad, four)
+                        else:
                             scaled = vector(four) * (self._form.factor * LOG2_E)
-                            self._queries[quad + (job - 2) * quads] = scaled
-                            continue
-                        self._new[quad + job * quads] = words = packed(self._form, four)
-                        with when(self._takes_new_token() & self._first_member.eq(0)):
-                            self._io.words("cache").view(u32x2)[start + quad] = words
+                            self._queries[quad + member * quads] = scaled
 
     def queries(self) -> list[list[Value]]:
         """This lane's elements of each; zeros past the end of a head."""
@@ -203,35 +210,49 @@ class _Workgroup:
         return found
 
     def add_new_token(self, queries: Sequence[Sequence[Value]]) -> None:
-        quads = self._form.size // 4
-        with when(self._takes_new_token() & self._b.subgroup.eq(self._config.subgroups - 1)):
-            key, value = (
-                [
-                    vector([*self._new[at], *self._new[at + 1]])
-                    for at in (self._inside(octet) * 2 + first for octet in self._octets)
-                ]
-                for first in (0, quads)
-            )
-            scores = self._scores(queries, key, self._token.position, self._team.eq(0))
-            self.add_values([scores], [value])
+        """The last subgroup attends to it, and those before cache it."""
+        new, config = self._new, self._config
+        if not new:
+            return
+        with when(self._split.eq(0) & self._token.run.length.ne(0)):
+            for job, name in enumerate("kv"):
+                is_own = self._subgroup.eq((-2 - job) % config.subgroups)
+                with (
+                    when(is_own & self._first_member.eq(0)),
+                    loop(self._lane, self._form.size // 8, config.subgroup_size) as octet,
+                ):
+                    new.cache(name, 0, self._kv_head, octet)
+            with when(self._subgroup.eq(config.subgroups - 1)):
+                key, value = (
+                    [
+                        x
+                        for octet in self._octets
+                        for x in unpacked(self._form, new.octet(name, 0, self._inside(octet)))
+                    ]
+                    for name in "kv"
+                )
+                scores = self._scores(queries, key, self._token.position, self._team.eq(0))
+                self.add_values([scores], [value])
 
     def cached_scores(self, queries: Sequence[Sequence[Value]], first: Value) -> list[list[Value]]:
         found = []
         for offset, held in zip(self._offsets(), self.held["k"], strict=True):
             at = first + offset
             seen = (at < self.stop) & (at >= self._low) if self._form.window else at < self.stop
-            key = [words.value for words in held]
-            found.append(self._scores(queries, key, minimum(at, self.stop), seen))
+            last = minimum(at, self.stop - 1)
+            found.append(self._scores(queries, self.widened(held), last, seen))
         return found
 
     def add_values(
         self, scores: Sequence[Sequence[Value]], values: Sequence[Sequence[Value]]
     ) -> None:
         """Both are by position. A subgroup keeps one row max, so that its teams' sums just add."""
-        wide = [self._widened(octets) for octets in values]
         for softmax, own in zip(self._sums, zip(*scores, strict=True), strict=True):
             highest = across(maximum, reduce(maximum, own), self._b.lane, *self._other_bits)
-            softmax.add(own, highest, wide)
+            softmax.add(own, highest, values)
+
+    def widened(self, octets: Sequence[Sequence[Var[Value]]]) -> list[Value]:
+        return [x for own in octets for x in self._token.run.widened([it.value for it in own])]
 
     def write(self) -> None:
         """The subgroups' sums meet in shared memory."""
@@ -239,7 +260,7 @@ class _Workgroup:
         totals = b.shared("totals", f32, config.block * config.subgroups * 8 * pitch)
         rows = b.shared("rows", f32x2, config.block * config.subgroups)
         for i, softmax in enumerate(self._sums):
-            own = b.subgroup + i * config.subgroups
+            own = self._subgroup + i * config.subgroups
             row_sum, *sums = (
                 across(add, it.value, b.lane, *self._other_bits)
                 for it in (softmax.row_sum, *softmax.totals)
@@ -248,7 +269,7 @@ class _Workgroup:
                 with when(self._team.eq(0) & (octet < form.size // 8)):
                     for element, total in enumerate(sums[8 * j : 8 * j + 8]):
                         totals[(own * 8 + element) * pitch + octet] = total
-            with when(b.lane.eq(0)):
+            with when(self._lane.eq(0)):
                 rows[own] = vector([softmax.row_max.value, row_sum])
         barrier()
         members = minimum(form.group - self._first_member, config.block)
@@ -280,29 +301,23 @@ class _Workgroup:
         group = self._form.group
         return self._kv_head * group + minimum(self._first_member + member, group - 1)
 
-    def _takes_new_token(self) -> Value:
-        return self._split.eq(0) & self._token.run.length.ne(0)
-
     def _prepared(self, name: str, head: Value, quads: Sequence[Value]) -> list[list[Value]]:
         io, form, indices = self._io, self._form, [*self._token.indices, head]
-        if name == "v":
-            return [within_f16(io.quad(name, indices, it * 4, form.size)) for it in quads]
         own = [turned(io, name, indices, it * 4, self._token.position) for it in quads]
-        normed = form.epsilon is not None
-        squares = subgroup_add(reduce(add, (it.squares for it in own))) if normed else None
+        squares = None
+        if is_normed(form, name):
+            squares = reduce(add, (it.squares for it in own))
+            squares = across(add, squares, io.b.lane, *self._team_bits, *self._other_bits)
         return [it.scaled(form, squares) for it in own]
-
-    def _widened(self, octets: Sequence[Value]) -> list[Value]:
-        return [x for words in octets for x in self._token.run.widened([words])]
 
     def _scores(
         self, queries: Sequence[Sequence[Value]], key: Sequence[Value], position: Value, seen: Value
     ) -> list[Value]:
         """Of one position for each head, in every lane of its team."""
-        wide, scores = self._widened(key), []
+        scores = []
         for member, query in enumerate(queries):
-            dot = query[0] * wide[0]
-            for x, y in zip(query[1:], wide[1:], strict=True):
+            dot = query[0] * key[0]
+            for x, y in zip(query[1:], key[1:], strict=True):
                 dot = fma(x, y, dot)
             score = across(add, dot, self._b.lane, *self._team_bits)
             head = [*self._token.indices, self._head(member)]

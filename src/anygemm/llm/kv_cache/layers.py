@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from anygemm.core.op import F16, TensorSpec
-from anygemm.core.ops.attention import PAGE
+from anygemm.core.op import TensorSpec
+from anygemm.core.ops.attention import PAGE, CacheFormat, cache_spec
 from anygemm.core.ops.delta_net import state_spec
-from anygemm.core.views import View
 
 FULL, SLIDING, STATES = KINDS = range(3)
 """Layers of a kind share their page numbers and their table. A state counts as one page."""
@@ -19,7 +18,7 @@ class LayerShape(NamedTuple):
     kv_heads: int
     size: int
     window: int | None = None  # the positions that a token sees, its own among them
-    format: str = "f16"
+    format: CacheFormat = "f16"
 
     @property
     def kind(self) -> int:
@@ -30,7 +29,7 @@ class LayerShape(NamedTuple):
         return _bytes(self.spec(1))
 
     def spec(self, pages: int) -> TensorSpec:
-        return TensorSpec(View.contiguous((pages, 2, self.kv_heads, PAGE, self.size)), F16)
+        return cache_spec(pages, self.kv_heads, self.size, self.format)
 
 
 class Recurrent(NamedTuple):
