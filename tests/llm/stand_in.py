@@ -2,13 +2,16 @@
 
 import time
 import zlib
-from collections import defaultdict
 from types import SimpleNamespace
 
 import numpy as np
 
+from anygemm.core.op import F32, TensorSpec
+from anygemm.core.ops.sample import Sample, packed
+from anygemm.core.views import View
 from anygemm.llm import model
 from tests.llm.vocabularies import CHATML, byte_level, write_file
+from tests.oracle import caps_of
 
 
 def babble(ids):
@@ -17,43 +20,75 @@ def babble(ids):
 
 
 def says(prompt_length, script):
-    return lambda ids: script[max(len(ids) - prompt_length, 0)]
+    return lambda ids: script[min(max(len(ids) - prompt_length, 0), len(script) - 1)]
+
+
+class Cache(dict):
+    """Each slot's ids. It can go back only to a multiple of `grain`, as recurrent layers may."""
+
+    grain = 1
+
+    def length(self, slot):
+        return len(self.get(slot, ()))
+
+    def reusable(self, slot, length):
+        return self.length(slot) if length >= self.length(slot) else length - length % self.grain
+
+    def fork(self, source, slot, length):
+        self[slot] = self.get(source, [])[: self.reusable(source, length)]
+        return len(self[slot])
+
+    def cut(self, slot, length=0):
+        return self.fork(slot, slot, length)
 
 
 class StandIn:
+    chunk, logit_rows, tensors = 64, 32, 1
+
     def __init__(self, file, device, context, progress, precision):
-        self.vocabulary = len(file.metadata.get("tokenizer.ggml.tokens", range(256))) + 3  # padded
+        self.vocabulary = len(file.metadata.get("tokenizer.ggml.tokens", range(256)))
         self.context, self.device = context or 256, SimpleNamespace(id="stand-in")
-        self.cache, self.runs, self.closed = defaultdict(list), [], False
+        self.caps, self.weight_bytes = caps_of("sim:nvidia"), 1
+        self.cache, self.runs, self.closed = Cache(), [], False
+        self.last = []  # the sequence that grew last
         self.next_token = babble
         self.fail_at = None  # how many more tokens are cached before a Ctrl-C
+        self.room = np.inf  # tokens
 
-    def prompt(self, ids, slot=0, start=0):
-        self.runs.append(("prompt", len(ids)))
-        return [self._take(id, slot, start + place) for place, id in enumerate(ids)][-1]
+    def sample(self, ids, runs, wanted, draws, meanwhile=None):
+        lengths = {slot: len(it) for slot, it in self.cache.items()}
+        lengths |= {run.slot: run.start + run.tokens for run in runs}
+        if sum(lengths.values()) > self.room:
+            raise MemoryError
+        assert len(ids) <= self.chunk and all(it.start == self.cache.length(it.slot) for it in runs)
+        self.runs.append([run.tokens for run in runs])
+        places = [(run.slot, run.start + at) for run in runs for at in range(run.tokens)]
+        logits = np.stack([self._take(id, *it) for id, it in zip(ids, places, strict=True)])
+        asked = draws(wanted)
+        words, spec = packed(asked), TensorSpec(View.contiguous(logits.shape), F32)
+        op = Sample(spec, len(asked), len(words))
+        return op.reference({"logits": logits.astype(float), "draws": words})["y"]
 
     def logits(self, ids):
         return np.stack([self._take(id, 0, place) for place, id in enumerate(ids)])
 
-    def step(self, ids, slots, positions):
-        self.runs.append(("step", len(ids)))
-        return np.stack([self._take(*each) for each in zip(ids, slots, positions, strict=True)])
-
     def close(self):
         self.closed = True
 
+    def logits_after(self, ids):
+        logits = np.full(self.vocabulary, -100, np.float32)
+        logits[self.next_token(ids)] = 0
+        return logits
+
     def _take(self, id, slot, position):
-        assert not self.closed and position <= len(self.cache[slot]) and position < self.context
-        self.cache[slot][position:] = [id]
+        assert not self.closed and position <= self.cache.length(slot) and position < self.context
+        self.last = self.cache[slot] = [*self.cache.get(slot, [])[:position], id]
         time.sleep(0)  # lets another thread in
         if self.fail_at is not None:
             self.fail_at -= 1
             if not self.fail_at:
                 raise KeyboardInterrupt
-        logits = np.full(self.vocabulary, -100, np.float32)
-        logits[-1] = 100
-        logits[self.next_token(self.cache[slot])] = 0
-        return logits
+        return self.logits_after(self.last)
 
 
 def write_chat_model(path, vocabulary=None, template=CHATML):

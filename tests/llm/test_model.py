@@ -47,7 +47,7 @@ def rendered(load, template, messages=HELLO, vocabulary=None):
     vocabulary = vocabulary or byte_level()
     model, network = load(vocabulary=vocabulary, template=template)
     answer(model, messages, 1)
-    return "".join(vocabulary["tokenizer.ggml.tokens"][id] for id in network.cache[0])
+    return "".join(vocabulary["tokenizer.ggml.tokens"][id] for id in network.last)
 
 
 @pytest.mark.parametrize(("vocabulary", "first_byte"), [(byte_level(), 0), (sentencepiece(), 3)])
@@ -110,9 +110,9 @@ def test_a_failing_template_leaves_plain_prompts(load, template, message):
 def test_a_chat_runs_only_what_is_new(load):
     model, network = load()
     messages = [*HELLO, {"role": "assistant", "content": answer(model, HELLO, 5)}, *HELLO]
-    held, network.runs = len(network.cache[0]), []
+    held, network.runs = len(network.last), []
     second = answer(model, messages, 2)
-    assert network.runs == [("prompt", len(network.cache[0]) - 1 - held), ("step", 1)]
+    assert network.runs == [[len(network.last) - 1 - held], [1]]
     assert second == answer(load()[0], messages, 2)
 
 
@@ -152,18 +152,11 @@ def test_ctrl_c_leaves_the_cache_honest(load, after, again, call):
     assert answer(model, again, 8) == expected(model, again, 8)
 
 
-def test_a_cache_that_cannot_grow(load, monkeypatch):
+def test_a_cache_that_cannot_grow(load):
     model, network = load()
-
-    def prompt(ids, slot=0, start=0, run=network.prompt):
-        if slot:
-            raise MemoryError
-        return run(ids, slot, start)
-
-    before = answer(model, "QQQ", 4)
-    monkeypatch.setattr(network, "prompt", prompt)
+    before, network.room = answer(model, "QQQ", 4), 8
     with pytest.raises(MemoryError):
-        model.generate_batch(["QQ", "RR"])
+        model.generate_batch(["QQ", "R" * 9])
     assert answer(model, "QQQ", 4) == before
 
 
@@ -175,7 +168,7 @@ def test_sequences_of_a_batch_stop_on_their_own(load, parallel):
     prompts = ["Q", "RRRRRRR", HELLO, "VW", "Q"]
     found = model.generate_batch(prompts, max_tokens=12, parallel=parallel)
     assert len(network.cache) == min(parallel, 5)
-    assert (("step", 2) in network.runs) == (parallel > 1)
+    assert max(map(len, network.runs)) == min(parallel, 5)
     assert found == [answer(model, prompt, 12) for prompt in prompts]
     assert len(set(map(len, found))) > 2
     assert model.generate_batch([]) == [] and model.generate_batch(["Q"], max_tokens=0) == [""]
@@ -212,7 +205,7 @@ def test_the_end_of_the_context(load):
         ("Q", {"temperature": float("nan")}, "temperature"),
         ("Q", {"temperature": "hot"}, "temperature"),
         ("Q", {"top_k": 0.9}, "top_k"),
-        ("Q", {"top_p": 0}, "top_p"),
+        ("Q", {"top_p": -0.1}, "top_p"),
         ([{"role": "user", "content": "a\udcff"}], {}, "character 1 is"),
     ],
 )

@@ -9,6 +9,7 @@ import pytest
 
 from anygemm.core.functions import FUNCTIONS
 from anygemm.core.op import BOOL, F16, F32, I32, TensorSpec
+from anygemm.core.ops import sample as sampling
 from anygemm.core.ops.attention import Attention, Causal, Contiguous, PassShape
 from anygemm.core.ops.delta_net import DeltaNet
 from anygemm.core.ops.elementwise import (
@@ -159,8 +160,14 @@ def delta_net(rng):
     return layer.op(shape, Recurrent(2, 8, 4).spec(3))
 
 
+def sample(rng):
+    logits = TensorSpec(View.contiguous((3, pick(rng, 80, 5003))), F32)
+    return sampling.Sample(logits, 3, 3 * sampling.HEADER)
+
+
 DRAWS = {
     DeltaNet: delta_net,
+    sampling.Sample: sample,
     Attention: attention,
     Elementwise: elementwise,
     Rowwise: rowwise,

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from anygemm.backends.base import Launch
-from anygemm.core.op import Array, Op
+from anygemm.core.op import Array, Op, TensorSpec
 from anygemm.core.ops.elementwise import Elementwise
 from anygemm.core.terms import Read
 from anygemm.graph.memory import Workspace, as_bytes, share_buffers
@@ -76,16 +76,26 @@ class Executable:
         self, feeds: Mapping[str, Array | BaseTensor], into: Mapping[str, Array] | None = None
     ) -> dict[str, Array]:
         """Outputs come in the type in which they are held; `into` may take their first bytes."""
-        for name, placed in self._inputs.items():
-            if placed.storage.size:
-                self._feed(name, placed, feeds[name])
-        self._recording.run()
+        self.start(feeds)
         return {
             name: self._read(it, into.get(name) if into else None)
             if isinstance(it, Placed)
             else it.copy()
             for name, it in self._outputs.items()
         }
+
+    def start(self, feeds: Mapping[str, Array | BaseTensor]) -> None:
+        """Run without waiting, and leave the outputs on the device."""
+        for name, placed in self._inputs.items():
+            if placed.storage.size:
+                self._feed(name, placed, feeds[name])
+        self._recording.run()
+
+    def output(self, name: str) -> tuple[Allocation, TensorSpec]:
+        """Where one lies, until the workspace's next run."""
+        placed = self._outputs[name]
+        assert isinstance(placed, Placed)
+        return self._locate(placed), placed.spec
 
     def time(self) -> float:
         """Run again on the last feeds; the seconds by the device's clock."""

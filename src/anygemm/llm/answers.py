@@ -1,74 +1,167 @@
-"""Answers as they grow: tokens become whole characters, and each answer ends by itself."""
+"""A request as its reader sees it: whole characters, up to a stop string."""
 
 import codecs
-from collections import deque
 from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from anygemm.core.errors import warn_caller
-from anygemm.llm.sampling import Sampling
-from anygemm.llm.slots import Logits, Slots
+from anygemm.core.errors import ArgumentError, warn_caller
+from anygemm.llm.request import FinishReason, Logprob, Request
+from anygemm.llm.scheduler import Scheduler
 from anygemm.llm.vocabulary import Vocabulary
 
+_LEAD = 16  # tokens that an answer may gain on its reader, in the passes of others
 
-class Answer:
+
+class Usage(NamedTuple):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int  # of the prompt, which did not have to run
+    drafted_tokens: int
+    accepted_tokens: int  # of those
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+class Answer(Generator[str, None, None]):
+    """A generator of pieces of text. Its attributes describe what has been read so far."""
+
     def __init__(
         self,
-        prompt: list[int],
+        request: Request,
+        scheduler: Scheduler,
         vocabulary: Vocabulary,
-        sampling: Sampling,
+        stop: Sequence[str],
         *,
-        seed: int | None,
-        max_tokens: int | None,
-        context: int,
         drops_space: bool,
+        context: int | None,  # if that is what limits it
     ) -> None:
-        self.ids = list(prompt)
-        self.finished = max_tokens == 0
-        self._vocabulary, self._sampling = vocabulary, sampling
-        self._random = np.random.default_rng(seed)
-        self._end = None if max_tokens is None else len(prompt) + max_tokens
-        self._context, self._drops_space = context, drops_space
+        self.finish_reason: FinishReason | None = None
+        self._request, self._scheduler, self._vocabulary = request, scheduler, vocabulary
+        self._stop, self._drops_space, self._context = stop, drops_space, context
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._read = request.prompt_length
+        self._held = ""  # text that may be the start of a stop string
+        self._is_closed = False
 
-    def extend(self, logits: Logits) -> str:
-        """Chooses a token, and returns the characters that it completes."""
-        # An output matrix may be padded with rows that are no token.
-        id = self._sampling.choose(logits[: len(self._vocabulary.tokens)], self._random)
-        if id in self._vocabulary.stops:
-            self.finished = True
-            return self._decoder.decode(b"", final=True)
-        self.ids.append(id)
-        # The last token is never fed back, so it needs no place in the context. A character that
-        # a limit cuts short stays in the decoder, and is left out.
-        if len(self.ids) == self._end:
-            self.finished = True
-        elif len(self.ids) > self._context:
-            self.finished = True
-            warn_caller(
-                f"An answer was cut short, since the context of {self._context} tokens is full. "
-                "Shorten the prompt, or load the model with a larger context.",
-                UserWarning,
-            )
-        text = self._decoder.decode(self._vocabulary.piece(id))
-        if text and self._drops_space:
-            text, self._drops_space = text.removeprefix(" "), False
+    @property
+    def tokens(self) -> list[int]:
+        """With those of a stop string, and without a stop token."""
+        return self._request.ids[self._request.prompt_length : self._read]
+
+    @property
+    def logprobs(self) -> list[Logprob] | None:
+        """One for each of `tokens`, if they were asked for."""
+        request = self._request
+        count = self._read - request.prompt_length
+        return None if request.sampling.logprobs is None else request.logprobs[:count]
+
+    @property
+    def usage(self) -> Usage:
+        it, prompt = self._request, self._request.prompt_length
+        return Usage(prompt, self._read - prompt, it.cached or 0, it.drafted, it.accepted)
+
+    def start(self) -> None:
+        """Join the scheduler's passes, for a reader that uses `poll` and has another step them."""
+        self._scheduler.submit(self._request)
+
+    def poll(self) -> str:
+        """The text that has come since the last call. It never waits."""
+        pieces = []
+        while (piece := self._piece()) is not None:
+            pieces.append(piece)
+            if self._request.error and self._read == len(self._request.ids) and any(pieces):
+                break  # the next call raises it
+        return "".join(pieces)
+
+    def send(self, value: None) -> str:
+        try:
+            while not self._is_closed:
+                self._scheduler.network  # noqa: B018  (it refuses a closed model)
+                self._request.horizon = self._read + _LEAD
+                self.start()
+                self._scheduler.advance(self._request, self._read)
+                if piece := self._piece():
+                    return piece
+        except BaseException:
+            self.close()
+            raise
+        raise StopIteration
+
+    def throw(self, kind: Any, value: Any = None, traceback: Any = None) -> str:
+        self.close()
+        super().throw(kind, value, traceback)
+        raise AssertionError
+
+    def close(self) -> None:
+        """Its place is free from the next pass on."""
+        self._is_closed = self._request.is_cancelled = True
+
+    __del__ = close
+
+    def _piece(self) -> str | None:
+        """What the next token or the end adds, or None if neither has come."""
+        request = self._request
+        reason, error = request.finish_reason, request.error  # first, since ids may still grow
+        if self._is_closed:
+            return None
+        if self._read < len(request.ids):
+            text = self._decoder.decode(self._vocabulary.piece(request.ids[self._read]))
+            self._read += 1
+            if text and self._drops_space:
+                text, self._drops_space = text.removeprefix(" "), False
+            is_last = reason == "length" and self._read == len(request.ids)
+            return self._released(text, reason if is_last else None)
+        if error:
+            raise error
+        if not reason:
+            return None
+        # A character that a limit cuts short stays in the decoder, and is left out.
+        return self._released(self._decoder.decode(b"", final=reason == "stop"), reason)
+
+    def _released(self, text: str, reason: FinishReason | None) -> str:
+        text, self._held = self._held + text, ""
+        if places := [at for it in self._stop if (at := text.find(it)) >= 0]:
+            text, reason = text[: min(places)], "stop"
+        if reason:
+            self.finish_reason = reason
+            self.close()
+            if reason == "length" and self._context:
+                warn_caller(
+                    f"An answer was cut short, since the context of {self._context} tokens is "
+                    "full. Shorten the prompt, or load the model with a larger context.",
+                    UserWarning,
+                )
+            return text
+        for at in range(len(text) if self._stop else 0):
+            if any(it.startswith(text[at:]) for it in self._stop):
+                text, self._held = text[:at], text[at:]
+                break
         return text
 
 
-def stream(
-    answers: Sequence[Answer], slots: Slots, parallel: int
-) -> Generator[tuple[int, str], None, None]:
-    """Pieces of text, each with its answer's index. An answer that ends hands its slot on."""
-    waiting = deque(index for index, answer in enumerate(answers) if not answer.finished)
-    running = {slot: waiting.popleft() for slot in range(min(parallel, len(waiting)))}
-    while running:
-        logits = slots.next_logits({slot: answers[index].ids for slot, index in running.items()})
-        for slot, index in list(running.items()):
-            if text := answers[index].extend(logits[slot]):
-                yield index, text
-            if answers[index].finished and waiting:
-                running[slot] = waiting.popleft()
-            elif answers[index].finished:
-                del running[slot]
+def stop_strings(stop: object) -> tuple[str, ...]:
+    listed = () if stop is None else (stop,) if isinstance(stop, str) else stop
+    if not isinstance(listed, Sequence) or not all(isinstance(it, str) and it for it in listed):
+        raise ArgumentError(f"stop is a str or a list of them, none empty, and got {stop!r:.60}.")
+    return tuple(listed)
+
+
+def whole_texts(answers: Sequence[Answer], scheduler: Scheduler, parallel: int) -> list[str]:
+    """Up to `parallel` run at once, and one that ends hands its place on."""
+    pieces: dict[Answer, list[str]] = {answer: [] for answer in answers}
+    waiting, running = list(reversed(answers)), list[Answer]()
+    try:
+        while waiting or running:
+            while waiting and len(running) < parallel:
+                running.append(waiting.pop())
+                running[-1].start()
+            scheduler.step()
+            for answer in running:
+                pieces[answer].append(answer.poll())
+            running = [it for it in running if not it.finish_reason]
+    finally:
+        for answer in running:
+            answer.close()
+    return ["".join(pieces[answer]) for answer in answers]

@@ -1,27 +1,34 @@
 """A language model as users hold it."""
 
 import os
-from collections.abc import Generator, Mapping, Sequence
+import secrets
+import threading
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
-from numpy.typing import ArrayLike
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from anygemm.core.errors import ArgumentError, SizeError
 from anygemm.gguf_file import open_gguf
 from anygemm.gguf_file.file import identity_of
 from anygemm.llm import hub
-from anygemm.llm.answers import Answer, stream
+from anygemm.llm.answers import Answer, stop_strings, whole_texts
 from anygemm.llm.chat import ChatTemplate, Messages, check_messages
-from anygemm.llm.network import Network
+from anygemm.llm.grammar import Grammars
+from anygemm.llm.network import Logits, Network, token_ids
+from anygemm.llm.request import Drafter, Request
 from anygemm.llm.sampling import Sampling, check_count
-from anygemm.llm.slots import Logits, Slots
+from anygemm.llm.scheduler import Scheduler
+from anygemm.llm.speculation import ModelDrafter, NgramDrafter, PassCost, drafting_cost
 from anygemm.llm.tokenizer import Tokenizer
 from anygemm.llm.vocabulary import Vocabulary, has_vocabulary
 from anygemm.runtime.device import Device
 from anygemm.runtime.recipes import Recipe, Reopens
 
-Prompt = str | Messages
+Prompt = str | Messages | Sequence[int] | NDArray[np.integer]
+Speculate = str | os.PathLike[str]
 
 
 class Model(Reopens):
@@ -56,7 +63,10 @@ class Model(Reopens):
             absolute, self._fingerprint = identity_of(file)
             self._source = on_hub or absolute
         self._path, self._context, self._device = os.fsdecode(path), network.context, network.device
-        self._slots, self._precision = Slots(network), precision
+        self._scheduler, self._precision = Scheduler(network), precision
+        self._grammars: Grammars | None = None
+        self._drafts: dict[str, Model] = {}  # by their paths
+        self._loading = threading.Lock()
 
     @property
     def context(self) -> int:
@@ -71,13 +81,25 @@ class Model(Reopens):
         """The file's Jinja template. Without one, the model takes no messages."""
         return self._template.source if self._template else None
 
+    @property
+    def scheduler(self) -> Scheduler:
+        """For a server, which steps it on a thread of its own."""
+        return self._scheduler
+
     def tokenize(self, text: str) -> list[int]:
         """The ids that `generate` would run: special tokens are parsed, and BOS is added once."""
         return self._require_tokenizer().encode(text)
 
+    def detokenize(self, ids: ArrayLike) -> str:
+        """The text that these ids make in an answer, which leaves out control tokens."""
+        vocabulary = self._require_tokenizer().vocabulary
+        is_empty = isinstance(ids, Sequence | np.ndarray) and not len(ids)
+        listed = [] if is_empty else token_ids(ids, len(vocabulary.tokens)).tolist()
+        return b"".join(map(vocabulary.piece, listed)).decode(errors="replace")
+
     def logits(self, ids: ArrayLike) -> Logits:
         """float32 [len(ids), vocabulary]; row i scores the token that follows `ids[: i + 1]`."""
-        return self._slots.all_logits(ids)
+        return self._scheduler.logits(ids)
 
     def generate(
         self,
@@ -88,13 +110,45 @@ class Model(Reopens):
         top_k: int = Sampling.top_k,
         top_p: float = Sampling.top_p,
         seed: int | None = None,
-    ) -> Generator[str, None, None]:
-        """Streams the continuation of a str, or the answer to a list of messages.
+        stop: str | Sequence[str] | None = None,
+        min_p: float = Sampling.min_p,
+        repeat_penalty: float = Sampling.repeat_penalty,
+        presence_penalty: float = Sampling.presence_penalty,
+        frequency_penalty: float = Sampling.frequency_penalty,
+        logit_bias: Mapping[int, float] | None = None,
+        logprobs: int | None = None,
+        json_schema: Mapping[str, Any] | None = None,
+        speculate: Speculate = "auto",
+    ) -> Answer:
+        """Streams the continuation of a str or of ids, or the answer to a list of messages.
 
         Arguments are checked at once; the device works only as the text is read.
         """
-        answers = self._answers([prompt], Sampling(temperature, top_k, top_p), max_tokens, seed)
-        return (text for _, text in stream(answers, self._slots, parallel=1))
+        network, tokenizer = self._scheduler.network, self._require_tokenizer()
+        penalties = repeat_penalty, presence_penalty, frequency_penalty
+        sampling = Sampling(temperature, top_k, top_p, min_p, *penalties, logit_bias, logprobs)
+        vocabulary, stop = tokenizer.vocabulary, stop_strings(stop)
+        sampling.check_ids(min(len(vocabulary.tokens), network.vocabulary))
+        if stop and json_schema is not None:
+            raise ArgumentError("A stop string could cut JSON short. Give stop or json_schema.")
+        key = secrets.randbits(64) if seed is None else _key(check_count("seed", seed, 0))
+        ids = self._prompt_ids(prompt)
+        # The last token is never fed back, so it needs no place in the context.
+        room = self._context + 1 - len(ids)
+        wanted = room + 1 if max_tokens is None else check_count("max_tokens", max_tokens, 0)
+        request = Request(ids, sampling, key, len(ids) + min(wanted, room), vocabulary.stops)
+        if json_schema is not None:
+            request.constraint = self._require_grammars().of_schema(json_schema)
+        request.drafter = self._drafter(speculate)
+        return Answer(
+            request,
+            self._scheduler,
+            vocabulary,
+            stop,
+            # SentencePiece starts a text with a space, which is no part of a message.
+            drops_space=tokenizer.adds_space and not (isinstance(prompt, str) or _is_ids(prompt)),
+            context=self._context if wanted > room else None,
+        )
 
     def generate_batch(
         self,
@@ -106,30 +160,49 @@ class Model(Reopens):
         top_p: float = Sampling.top_p,
         seed: int | None = None,
         parallel: int = 8,
+        **options: Any,
     ) -> list[str]:
         """The whole answer to each prompt. Prompt i is sampled with `seed + i`.
 
-        Up to `parallel` prompts run at once.
+        Up to `parallel` prompts run at once. The other options are those of `generate`.
         """
         if (
             isinstance(prompts, str)
             or not isinstance(prompts, Sequence)
-            or any(isinstance(prompt, Mapping) for prompt in prompts)
+            or any(isinstance(prompt, Mapping | int) for prompt in prompts)
         ):
             raise ArgumentError(
-                "generate_batch takes a list of prompts, each a str or a list of messages, and got "
-                f"{prompts!r:.60}. For one prompt, use `generate`."
+                "generate_batch takes a list of prompts, each a str or a list of messages or ids, "
+                f"and got {prompts!r:.60}. For one prompt, use `generate`."
             )
-        check_count("parallel", parallel, 1)
-        answers = self._answers(prompts, Sampling(temperature, top_k, top_p), max_tokens, seed)
-        pieces: list[list[str]] = [[] for _ in answers]
-        for index, text in stream(answers, self._slots, parallel):
-            pieces[index].append(text)
-        return ["".join(each) for each in pieces]
+        parallel = check_count("parallel", parallel, 1)
+        first = None if seed is None else check_count("seed", seed, 0)
+        options |= {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+        answers = []
+        for index, prompt in enumerate(prompts):
+            own = None if first is None else first + index
+            try:
+                answers.append(self.generate(prompt, max_tokens=max_tokens, seed=own, **options))
+            except (ArgumentError, SizeError) as error:
+                raise type(error)(str(error).replace("The prompt", f"Prompt {index}", 1)) from None
+        return whole_texts(answers, self._scheduler, parallel)
+
+    def prepare(self, parallel: int = 1, *, speculate: Speculate = "auto") -> None:
+        """Compile and record now whatever so many answers at once can need.
+
+        The KV cache takes its full size. From then on, more answers than that wait their turn.
+        """
+        parallel = check_count("parallel", parallel, 1)
+        self._drafter(speculate)
+        for draft in self._drafts.values():
+            draft.prepare(parallel)
+        self._scheduler.prepare(parallel)
 
     def close(self) -> None:
         """Frees the weights and the KV cache. The device stays open."""
-        self._slots.close()
+        self._scheduler.close()
+        for draft in self._drafts.values():
+            draft.close()
 
     def __enter__(self) -> Self:
         return self
@@ -146,33 +219,45 @@ class Model(Reopens):
         )
         return Recipe(make, self._source, self._fingerprint)
 
-    def _answers(
-        self,
-        prompts: Sequence[Prompt],
-        sampling: Sampling,
-        max_tokens: int | None,
-        seed: int | None,
-    ) -> list[Answer]:
-        self._slots.network()  # refuses a closed model
-        tokenizer = self._require_tokenizer()
-        for name, value in (("max_tokens", max_tokens), ("seed", seed)):
-            if value is not None:
-                check_count(name, value, 0)
-        return [
-            Answer(
-                self._prompt_ids(prompt, f"Prompt {index}" if len(prompts) > 1 else "The prompt"),
-                tokenizer.vocabulary,
-                sampling,
-                seed=None if seed is None else int(seed) + index,
-                max_tokens=None if max_tokens is None else int(max_tokens),
-                context=self._context,
-                # SentencePiece starts a text with a space, which is no part of a message.
-                drops_space=tokenizer.adds_space and not isinstance(prompt, str),
+    def _drafter(self, speculate: Speculate) -> Drafter | None:
+        if not isinstance(speculate, str | os.PathLike):
+            raise ArgumentError(
+                f'speculate is "auto", "off" or the path of a draft model, not {speculate!r:.60}.'
             )
-            for index, prompt in enumerate(prompts)
-        ]
+        network = self._scheduler.network
+        if speculate in ("auto", "off"):
+            return NgramDrafter(PassCost.on(network.caps)) if speculate == "auto" else None
+        with self._loading:
+            if (path := os.fsdecode(speculate)) not in self._drafts:
+                self._drafts[path] = self._load_draft(path)
+        draft = self._drafts[path].scheduler
+        return ModelDrafter(PassCost.on(network.caps), draft, drafting_cost(draft.network, network))
 
-    def _prompt_ids(self, prompt: Prompt, name: str) -> list[int]:
+    def _load_draft(self, path: str) -> "Model":
+        path = os.fsdecode(hub.download(path)) if path.startswith(hub.PREFIX) else path
+        with open_gguf(path) as file:
+            tokens = file.metadata.get("tokenizer.ggml.tokens")
+            trained = file.metadata.get(
+                f"{file.metadata.get('general.architecture')}.context_length"
+            )
+        if tokens != self._require_tokenizer().vocabulary.tokens:
+            raise ArgumentError(
+                f"{path} cannot draft for {self._path}, since their vocabularies differ. Use a "
+                "smaller model of the same family."
+            )
+        context = min(self._context, trained) if isinstance(trained, int) else self._context
+        return Model(path, self._device, context=context, precision=self._precision)
+
+    def _require_grammars(self) -> Grammars:
+        with self._loading:
+            self._grammars = self._grammars or Grammars(self._require_tokenizer())
+        return self._grammars
+
+    def _prompt_ids(self, prompt: Any) -> list[int]:
+        if _is_ids(prompt):
+            return self._within_context(
+                token_ids(prompt, self._scheduler.network.vocabulary).tolist()
+            )
         if not isinstance(prompt, str):
             check_messages(prompt)
             if self._template is None:
@@ -181,13 +266,17 @@ class Model(Reopens):
                     "plain text to continue, or use the instruction-tuned model."
                 )
             prompt = self._template.render(prompt)
-        ids = self.tokenize(prompt)
+        return self._within_context(self.tokenize(prompt))
+
+    def _within_context(self, ids: list[int]) -> list[int]:
         if not ids:
-            raise ArgumentError(f"{name} is empty, and this model adds no BOS. Give it some text.")
+            raise ArgumentError(
+                "The prompt is empty, and this model adds no BOS. Give it some text."
+            )
         if len(ids) > self._context:
             raise SizeError(
-                f"{name} has {len(ids):,} tokens, and the context holds {self._context:,}. Shorten "
-                "it, or load the model with a larger context."
+                f"The prompt has {len(ids):,} tokens, and the context holds {self._context:,}. "
+                "Shorten it, or load the model with a larger context."
             )
         return ids
 
@@ -198,3 +287,13 @@ class Model(Reopens):
                 "with token ids, or another file."
             )
         return self._tokenizer
+
+
+def _is_ids(prompt: object) -> bool:
+    if isinstance(prompt, Sequence) and not isinstance(prompt, bytes) and prompt:
+        return isinstance(prompt[0], int | np.integer)
+    return isinstance(prompt, np.ndarray)
+
+
+def _key(seed: int) -> int:
+    return int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])

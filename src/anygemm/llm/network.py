@@ -1,15 +1,18 @@
-"""A model on a device: token ids in, logits out, with each kind of pass recorded once."""
+"""A model on a device: token ids in, logits or draws out, with each kind of pass recorded once."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from anygemm.core.errors import ArgumentError, DeviceError, FormatError, IndexingError, SizeError
-from anygemm.core.op import I32
+from anygemm.core.op import I32, Array, TensorSpec
 from anygemm.core.ops.attention import PassShape
+from anygemm.core.ops.sample import Draw
 from anygemm.core.progress import Progress
 from anygemm.gguf_file.file import GgufFile
 from anygemm.graph.builder import Builder
@@ -18,9 +21,11 @@ from anygemm.graph.memory import Workspace
 from anygemm.graph.values import Value
 from anygemm.llm.architecture import read_architecture
 from anygemm.llm.blocks import Blocks, Pass
-from anygemm.llm.kv_cache import KvCache
+from anygemm.llm.kv_cache import KvCache, Run
 from anygemm.llm.memory import Budget
 from anygemm.llm.models import MODELS
+from anygemm.llm.passes import MOST_CHECKED, Passes
+from anygemm.llm.sampling import Sampler
 from anygemm.llm.weights import Weights
 from anygemm.ops.arrays import host_array
 from anygemm.ops.operands import require_one_of
@@ -69,6 +74,13 @@ class Network:
 
         self._lock, self._by_thread = threading.RLock(), threading.local()
         self._executables: dict[tuple[PassShape, int], Executable] = {}  # the longest unused first
+        self._most_executables, self._sampler = _MOST_EXECUTABLES, Sampler(engine)
+        self.chunk, self.logit_rows = self._budget.chunk, self._budget.logit_rows
+        self._passes = Passes(self.context, self.chunk)
+        self.caps, self.weight_bytes, self.tensors = engine.caps, total, len(file.tensors)
+        # An output matrix may be padded with rows that are no token.
+        tokens = file.metadata.get("tokenizer.ggml.tokens")
+        self._drawn = min(len(tokens), self.vocabulary) if tokens else self.vocabulary
         self._generation = 0  # of the cache, when those were made
         workspace, cache = Workspace(engine), KvCache(engine, self._budget.layers)
         with Progress("Loading the model", total, progress) as shown:
@@ -85,11 +97,74 @@ class Network:
             g, logits = self._built(PassShape(chunk, 1, 0, self.context), self._budget.logit_rows)
         workspace.buffers = [engine.allocate(it) for it in g.buffer_sizes({"logits": logits})]
 
-    def reserve(self, sequences: int) -> None:
+    @property
+    def cache(self) -> KvCache:
+        return self._open().cache
+
+    def reserve(self, sequences: int, is_final: bool = False) -> None:
         """Take now the cache for so many full sequences, which is otherwise taken as it fills."""
         with self._lock:
             self._budget.require_room(sequences)
-            self._open().cache.reserve([self.context] * sequences, self._budget.chunk)
+            self._open().cache.reserve([self.context] * sequences, self.chunk, is_final)
+
+    def prepare(self, sequences: int) -> None:
+        """Record every pass that `sample` needs for so many sequences, and fix the cache's size.
+
+        The cache holds them all at full length, or half as many as often as memory demands.
+        """
+        with self._lock:
+            for held in (sequences >> bits for bits in range(sequences.bit_length() - 1)):
+                with suppress(MemoryError, SizeError):
+                    self.reserve(held, is_final=True)
+                    break
+            else:
+                self.reserve(1, is_final=True)
+            self._passes = replace(self._passes, sequences=sequences)
+            passes = self._passes.all()
+            self._most_executables = _MOST_EXECUTABLES + len(passes)
+            for recorded in passes:
+                self._executable(*recorded)
+            # The largest draw, and the copy of a page that is shared.
+            most = [Draw(0, 0)] * max(sequences, min(MOST_CHECKED, self.logit_rows))
+            try:
+                self.sample([0], [Run(0, 0, 1)], [0], lambda _: most)
+                with suppress(SizeError):  # a cache of one page, or a context of one token
+                    start = self.cache.fork(0, -1, min(1, self.context - 1))
+                    self.sample([0], [Run(-1, start, 1)], [], lambda _: [])
+            finally:
+                self.cache.cut(0)
+                self.cache.cut(-1)
+
+    def sample(
+        self,
+        ids: Sequence[int],
+        runs: Sequence[Run],
+        wanted: Sequence[int],
+        draws: Callable[[Sequence[int]], Sequence[Draw]],
+        meanwhile: Callable[[], object] | None = None,
+    ) -> Array:
+        """One pass, and the results of draws from its logits, which stay on the device.
+
+        `draws` is given the row of each `wanted` token. It and `meanwhile` run as the device works.
+        If the pass fails, the caller cuts its runs back.
+        """
+        with self._lock:
+            shape, rows = self._passes.of(runs)
+            _, table = self.cache.place(runs, shape.tokens, shape)
+            executable = self._executable(shape, rows)
+            executable.start({"pass": _feed(table, shape, ids, wanted if rows else (), rows)})
+            sampler = self._sampler
+            if asked := draws(range(rows) if rows else wanted):
+                memory, (view, dtype) = executable.output("logits")
+                logits = TensorSpec(view.indexed((slice(None), slice(self._drawn))), dtype)
+                sampler.start(memory, logits, asked)
+            if meanwhile:
+                meanwhile()
+            if not asked:
+                self._engine.synchronize()
+            results = sampler.results() if asked else np.empty((0, 0))
+            self._open()  # a signal handler may have closed it meanwhile
+            return results
 
     def prompt(self, ids: ArrayLike, slot: int = 0, start: int = 0) -> Logits:
         """Take tokens at the positions from `start`, and give the last one's logits."""
@@ -128,6 +203,7 @@ class Network:
     def close(self) -> None:
         with self._lock:
             self._loaded, self._executables, self._by_thread = None, {}, threading.local()
+            self._sampler = Sampler(self._engine)
             if not self._engine.closed:
                 self._engine.release_idle()
 
@@ -148,7 +224,7 @@ class Network:
     def _checked(self, ids: ArrayLike, start: int, more: int | None = None) -> Ids:
         """A sequence of `start` tokens gets `more` of them, or else all."""
         self._open()
-        tokens = _token_ids(ids, self.vocabulary)
+        tokens = token_ids(ids, self.vocabulary)
         if (needed := start + (more or len(tokens))) > self.context:
             raise SizeError(
                 f"That makes {needed:,} tokens, and the context holds {self.context:,}. Shorten "
@@ -172,9 +248,7 @@ class Network:
         wanted = wanted if len(wanted) < padded else ()
         shape, page_table = cache.place(runs, padded)
         try:
-            feed = np.zeros(len(page_table) + padded + len(wanted), I32)
-            feed[: len(page_table)], feed[len(page_table) :][:count] = page_table, ids
-            feed[len(page_table) + padded :] = wanted
+            feed = _feed(page_table, shape, ids, wanted, len(wanted))
             self._executable(shape, len(wanted)).run({"pass": feed}, {"logits": rows})
             self._open()  # a signal handler may have closed it meanwhile
         except BaseException:
@@ -196,7 +270,7 @@ class Network:
             g, logits = self._built(shape, wanted)
             executable = g.compile({"logits": logits})
         self._executables[shape, wanted] = executable
-        if len(self._executables) > _MOST_EXECUTABLES:
+        if len(self._executables) > self._most_executables:
             del self._executables[next(iter(self._executables))]
         return executable
 
@@ -212,6 +286,15 @@ class Network:
         return g, MODELS[self.model.name](Blocks(g, self.model, weights, cache, rope, tokens))
 
 
+def _feed(
+    table: Array, shape: PassShape, ids: Sequence[int] | Ids, wanted: Sequence[int], rows: int
+) -> Ids:
+    feed = np.zeros(len(table) + shape.tokens + rows, I32)
+    feed[: len(table)], feed[len(table) :][: len(ids)] = table, ids
+    feed[len(feed) - rows :][: len(wanted)] = wanted
+    return feed
+
+
 def _context(context: Any, trained: int) -> int:
     if context is None:
         return min(trained, _USUAL_CONTEXT)
@@ -225,7 +308,7 @@ def _context(context: Any, trained: int) -> int:
     return int(context)
 
 
-def _token_ids(ids: ArrayLike, vocabulary: int) -> NDArray[np.int32]:
+def token_ids(ids: ArrayLike, vocabulary: int) -> NDArray[np.int32]:
     tokens = host_array(ids, "ids", "integers")
     if tokens.ndim != 1 or not tokens.size or tokens.dtype.kind not in "iu":
         raise ArgumentError(

@@ -1,95 +1,129 @@
-"""Chooses a token from logits. Nothing sorts the vocabulary, which would outlast a GPU's step."""
+"""How an answer's tokens are chosen, and the device's part in that."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from anygemm.core.errors import ArgumentError, FormatError
+from anygemm.core.errors import ArgumentError
+from anygemm.core.op import F32, Array, TensorSpec
+from anygemm.core.ops.sample import EDIT, MOST_LOGPROBS, RESULT, Draw, Sample, packed
+from anygemm.runtime.engine import Engine
+from anygemm.runtime.pool import Allocation
 
-Floats = NDArray[np.float32]
+_REPEAT_WINDOW = 64  # tokens, as in llama.cpp
+_MOST = 1e30  # of a penalty or a bias, so that no score overflows
+_RANGES = {
+    "temperature": (0, np.finfo(float).max, "from 0 (greedy) up"),
+    "top_p": (0, 1, "from 0 (greedy) to 1 (no limit)"),
+    "min_p": (0, 1, "from 0 (no limit) to 1"),
+    "repeat_penalty": (1 / _MOST, _MOST, "above 0, where 1 is none"),
+    "presence_penalty": (-_MOST, _MOST, "such as 0.5, where 0 is none"),
+    "frequency_penalty": (-_MOST, _MOST, "such as 0.5, where 0 is none"),
+}
 
-_BLOCK = 1024
-_COLDEST = 1e-6  # a lower temperature is greedy
-_LEAST_EXPONENT = -80.0  # smaller weights would be subnormal, and slow
 
-
-def check_count(name: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ArgumentError(f"{name} is a whole number from {least} up, and got {value!r:.40}.")
+def check_count(name: str, value: Any, least: int, most: int | None = None) -> int:
+    is_whole = isinstance(value, Integral) and not isinstance(value, bool)
+    if not is_whole or not least <= int(value) <= (most or math.inf):
+        limits = f"from {least} to {most}" if most else f"from {least} up"
+        raise ArgumentError(f"{name} is a whole number {limits}, and got {value!r:.40}.")
+    return int(value)
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """Temperature applies first, then top-k, then top-p over what top-k left."""
+    """Penalties and biases apply first, then temperature, top-k, top-p and min-p."""
 
     temperature: float = 0.8
     top_k: int = 40
     top_p: float = 0.95
+    min_p: float = 0.0
+    repeat_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    logprobs: int | None = None
 
     def __post_init__(self) -> None:
-        if not (_is_real(self.temperature) and 0 <= self.temperature < math.inf):
+        """Numbers become Python's own, since NumPy's narrow ones overflow in arithmetic."""
+        own = vars(self)
+        for name, limits in _RANGES.items():
+            own[name] = _real(name, own[name], *limits)
+        own["top_k"] = check_count("top_k", self.top_k, 0)
+        if self.logprobs is not None:
+            own["logprobs"] = check_count("logprobs", self.logprobs, 0, MOST_LOGPROBS)
+        if not isinstance(self.logit_bias, Mapping | None):
             raise ArgumentError(
-                f"temperature is a number from 0 (greedy) up, and got {self.temperature!r:.40}."
+                f"logit_bias maps token ids to numbers, and got {self.logit_bias!r:.40}."
             )
-        check_count("top_k", self.top_k, 0)
-        if not (_is_real(self.top_p) and 0 < self.top_p <= 1):
+        own["logit_bias"] = {
+            check_count("A key of logit_bias", id, 0): _real(
+                "A value of logit_bias", bias, -math.inf, _MOST, "such as 2.5, or -inf to ban"
+            )
+            for id, bias in (self.logit_bias or {}).items()
+        }
+
+    @property
+    def has_edits(self) -> bool:
+        counts = self.presence_penalty or self.frequency_penalty
+        return bool(counts or self.logit_bias or self.repeat_penalty != 1)
+
+    def check_ids(self, vocabulary: int) -> None:
+        if (id := max(self.logit_bias or [0])) >= vocabulary:
             raise ArgumentError(
-                f"top_p is above 0 and at most 1 (no limit), and got {self.top_p!r:.40}."
+                f"logit_bias names the id {id}, and the vocabulary is 0 to {vocabulary - 1}."
             )
 
-    def choose(self, logits: Floats, random: np.random.Generator) -> int:
-        best = int(logits.argmax())  # the first NaN, if there is one
-        if not math.isfinite(logits[best]):
-            raise FormatError(
-                f"The model gave a logit of {logits[best]}. Its weights are probably damaged; "
-                "download or convert it again."
-            )
-        if self.temperature < _COLDEST:
-            return best
-        if 0 < self.top_k < len(logits):
-            ids = _largest(logits, self.top_k)
-            return int(ids[self._choose_among(logits[ids], logits[best], random)])
-        return self._choose_among(logits, logits[best], random)
+    def draw(self, row: int, key: int, edits: Array | None, mask: bytes | None) -> Draw:
+        limits = self.temperature, self.top_k, self.top_p, self.min_p
+        return Draw(row, key, *limits, edits, mask, self.logprobs)
 
-    def _choose_among(self, logits: Floats, peak: float, random: np.random.Generator) -> int:
-        with np.errstate(over="ignore"):
-            weights = logits - peak
-            weights *= np.float32(max(1 / self.temperature, 1e-30))
-        np.exp(np.maximum(weights, _LEAST_EXPONENT, out=weights), out=weights)
-        if self.top_p == 1:
-            return _draw(weights, random)
-        # A token is in the nucleus if the likelier ones weigh less than top_p. If a draw is not,
-        # only those likelier ones can be, so the next draw is among them.
-        nucleus = self.top_p * float(weights.sum())
-        while True:
-            drawn = _draw(weights, random)
-            weights *= weights > weights[drawn]
-            if float(weights.sum()) < nucleus:
-                return drawn
+    def edits(self, ids: Sequence[int], prompt_length: int) -> Array:
+        """For the token after `ids`. Presence and frequency count only the answer's."""
+        biases, counts = self.logit_bias or {}, self.presence_penalty or self.frequency_penalty
+        recent = ids[-_REPEAT_WINDOW:] if self.repeat_penalty != 1 else []
+        answered = ids[prompt_length:] if counts else []
+        found, places = np.unique([*recent, *answered, *biases], return_inverse=True)
+        of_recent, of_answer, of_biases = np.split(places, np.cumsum([len(recent), len(answered)]))
+        times = np.bincount(of_answer, minlength=len(found))
+        edits = np.empty(len(found), EDIT)
+        edits["id"], edits["penalty"] = found, 1
+        edits["penalty"][of_recent] = self.repeat_penalty
+        edits["bias"] = -self.presence_penalty * (times > 0) - self.frequency_penalty * times
+        edits["bias"][of_biases] += [it if it > -_MOST else -np.inf for it in biases.values()]
+        return edits
 
 
-def _is_real(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool)
+def _real(name: str, value: Any, least: float, most: float, words: str) -> float:
+    is_real = isinstance(value, Real) and not isinstance(value, bool)
+    number = value.item() if isinstance(value, np.generic) else value
+    if not is_real or not least <= number <= float(most):
+        raise ArgumentError(f"{name} is a number {words}, and got {value!r:.40}.")
+    return float(number)
 
 
-def _largest(logits: Floats, k: int) -> NDArray[np.intp]:
-    """The ids of the k largest, in rising order of id."""
-    columns = max(_BLOCK, 4 * k)
-    rows = len(logits) // columns
-    # At least k logits reach the kth largest of the columns' maxima, and seldom many more.
-    peaks = logits[: rows * columns].reshape(rows, columns).max(axis=0) if rows else logits
-    ids = np.flatnonzero(logits >= np.partition(peaks, -k)[-k])
-    return np.sort(ids[np.argpartition(logits[ids], -k)[-k:]])
+class Sampler:
+    """Draws from logits that are on the device, or that queued work will put there."""
 
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._count = engine, 0
+        self._memory: dict[str, Allocation] = {}
 
-def _draw(weights: Floats, random: np.random.Generator) -> int:
-    """A block, then a token in it: a running sum over every token would be slow."""
-    start = 0
-    if len(weights) > _BLOCK:
-        sums = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
-        start = _BLOCK * _draw(sums, random)
-    running = weights[start : start + _BLOCK].cumsum(dtype=np.float64)
-    return start + int(running.searchsorted(random.random() * running[-1], side="right"))
+    def start(self, logits: Allocation, spec: TensorSpec, draws: Sequence[Draw]) -> None:
+        engine, memory, words, self._count = self._engine, self._memory, packed(draws), len(draws)
+        for name, nbytes in (("draws", words.nbytes), ("y", 4 * RESULT * len(draws))):
+            if name not in memory or memory[name].nbytes < nbytes:
+                memory[name] = engine.allocate(4 * nbytes)
+        op = Sample(spec, len(draws), memory["draws"].nbytes // 4)
+        with engine:
+            engine.backend.write(memory["draws"].buffer, 0, words.view(np.uint8))
+            engine.run(op, {"logits": logits, **memory})
+
+    def results(self) -> Array:
+        """Waits for them. A row is as `RESULT` says."""
+        data = self._engine.download(self._memory["y"], 0, 4 * RESULT * self._count)
+        return data.view(F32).reshape(self._count, RESULT)

@@ -9,6 +9,7 @@ from anygemm.core.ops.elementwise import Elementwise, Gather, Pool, Rowwise
 from anygemm.core.ops.embedding import Embedding
 from anygemm.core.ops.experts import Route, RoutedMatmul
 from anygemm.core.ops.matmul import Convolution, DenseMatmul, QuantizedMatmul
+from anygemm.core.ops.sample import Sample
 from anygemm.planner import elementwise, embedding
 from anygemm.planner.attention import Attentions
 from anygemm.planner.delta_net import DeltaNets
@@ -16,6 +17,7 @@ from anygemm.planner.experts.family import RoutedProducts
 from anygemm.planner.experts.route import plan_route
 from anygemm.planner.family import Family, OneKernel
 from anygemm.planner.matmul.families import Convolutions, DenseProducts, QuantizedProducts
+from anygemm.planner.sampling import Samples
 
 FAMILIES: dict[type[Op], Family[Any]] = {
     QuantizedMatmul: QuantizedProducts(),
@@ -30,6 +32,7 @@ FAMILIES: dict[type[Op], Family[Any]] = {
     Rowwise: OneKernel("rows", elementwise.plan_rows),
     Gather: OneKernel("gather", elementwise.plan_gather),
     Pool: OneKernel("pool", elementwise.plan_pool),
+    Sample: Samples(),
 }
 
 

@@ -114,7 +114,7 @@ def _sqrt(x: Value) -> Value:
     return _with_edges(x, _shifted(root, exponent >> 1), x)
 
 
-def _log(x: Value) -> Value:
+def log(x: Value) -> Value:
     """log m is 2 atanh((m − 1) / (m + 1))."""
     mantissa, exponent = _split(x)
     s = (mantissa - 1.0) / (mantissa + 1.0)
@@ -124,7 +124,7 @@ def _log(x: Value) -> Value:
 
 def log_of_one_plus(x: Value) -> Value:
     near = x * _polynomial(x, [(-1) ** n / (n + 1) for n in range(6)])
-    return select(abs(x) < 1 / 16, near, _log(x + 1.0))
+    return select(abs(x) < 1 / 16, near, log(x + 1.0))
 
 
 def _whole_power(x: Value, count: Value) -> Value:
@@ -137,7 +137,7 @@ def _whole_power(x: Value, count: Value) -> Value:
 
 def _power(x: Value, y: Value) -> Value:
     """Small whole exponents are multiplied out, since exp(2 log 10) falls short of 100."""
-    size = select(abs(x).eq(1.0), 1.0, exp(y * _log(abs(x))))
+    size = select(abs(x).eq(1.0), 1.0, exp(y * log(abs(x))))
     odd = (y - _floor(y * 0.5) * 2.0).eq(1.0)
     signed = select(odd & (x.bitcast(i32) < 0), -size, size)
     result = select(x < 0.0, select(_floor(y).eq(y), signed, from_bits(NAN)), signed)
@@ -180,7 +180,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "reciprocal": lambda x: typed(1.0, f32) / x,
     "sqrt": _sqrt,
     "exp": exp,
-    "log": _log,
+    "log": log,
     "tanh": tanh,
     "erf": _erf,
     "equal": lambda a, b: _truth(a.eq(b)),
