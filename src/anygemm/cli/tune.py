@@ -9,6 +9,7 @@ import typer
 from anygemm.bench.dry_run import Setup
 from anygemm.bench.suite import default_sizes
 from anygemm.cli import onnx, options, results, units
+from anygemm.cli.calibrate import print_calibration
 from anygemm.cli.devices import device_record
 from anygemm.cli.output import print_json, print_table, print_text, tell
 from anygemm.cli.results import op_record
@@ -21,6 +22,7 @@ from anygemm.tuner import subjects
 from anygemm.tuner.outcome import Tuned, TunedLayout, Tuning, is_product, settings_text
 from anygemm.tuner.tuning_run import TuningRun
 
+_SECONDS = 60
 _SIZES = ("format", "N", "K", "M")
 _HEADERS = ("tried", "default", "tuned", "gain", "kernel", "config")
 
@@ -41,7 +43,7 @@ def tune(
     ] = None,
     seconds: Annotated[
         float, typer.Option("--seconds", parser=_parse_seconds, metavar="S", help="The budget.")
-    ] = 60,
+    ] = _SECONDS,
     format: options.FormatFlag = None,
     m: Annotated[
         str | None, typer.Option("--m", metavar="M,...", help="Rows of x: tokens, as in 1,16,512.")
@@ -61,11 +63,34 @@ def tune(
     ] = None,
     inputs: onnx.InputFlag = None,
     dims: onnx.DimFlag = None,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Calibrate instead: 15 s at most, for every shape.")
+    ] = False,
 ) -> None:
     """Search for faster plans and layouts, check them, and save them for this device.
 
     Sizes that are left out suit the device. Ctrl-C keeps what was found.
     """
+    if quick:
+        if any(
+            (
+                file,
+                format,
+                m,
+                n,
+                k,
+                layout,
+                precision,
+                refuted,
+                depth,
+                inputs,
+                dims,
+                seconds != _SECONDS,
+            )
+        ):
+            raise typer.BadParameter("it takes only --device and --json.", param_hint="'--quick'")
+        print_calibration(discovery.device(device), json)
+        return
     ms = None if m is None else options.parse_sizes(m, "'--m'")
     depths = None if depth is None else options.parse_sizes(depth, "'--depth'")
     is_onnx = onnx.is_model(file, inputs, dims, format, m, n, k, layout, depth)

@@ -1,7 +1,7 @@
 """What a device is and what it can do."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 MAX_PARAMS = 32  # the 128 bytes of push constants that Vulkan guarantees
 
@@ -48,6 +48,18 @@ class MatrixTile:
     """Back ends leave this empty; the runtime fills it in by probing."""
 
 
+class Lead(NamedTuple):
+    """How calibration found it fastest to plan one kind of op, over a range of M."""
+
+    op: str  # the name of its class
+    precision: str
+    least: int
+    most: int
+    kernel: str | None  # it ranks first; None leaves the order to the rules
+    registers: int | None  # the budget, and so the largest tile
+    lanes: int | None
+
+
 @dataclass(frozen=True)
 class Traits:
     """What no driver tells: from the file of the GPU's family, and then from calibration.
@@ -68,6 +80,9 @@ class Traits:
     layout: str | None = None  # for weights, if not the one that suits those kernels
     favoured: tuple[str, ...] = ()  # kernels, by title, that rules may prefer here alone
     avoided: tuple[str, ...] = ()  # and those that rank last
+    int8: bool | None = None  # whether it is a model's default precision; None leaves it to a rule
+    leads: tuple[Lead, ...] = ()
+    calibrated: bool = False
     addresses: bool = False  # buffers are passed as addresses, not by descriptors
     imports_pages: bool = False  # the driver is lent host pages, at no cost to other submissions
 

@@ -27,6 +27,7 @@ from anygemm.llm.models import MODELS
 from anygemm.llm.passes import MOST_CHECKED, Passes
 from anygemm.llm.sampling import Sampler
 from anygemm.llm.weights import Weights
+from anygemm.measure.calibration import calibrate_once
 from anygemm.ops.arrays import host_array
 from anygemm.ops.operands import require_one_of
 from anygemm.planner.matmul.quantized_rules import model_precision
@@ -66,11 +67,12 @@ class Network:
         self.vocabulary, self.context = model.vocabulary, _context(context, model.trained_context)
         self.device = discovery.device(device)
         self._engine = engine = engine_of(self.device)
-        self._precision = precision or model_precision(engine.caps)
         total = sum(info.nbytes for info in file.tensors.values())
         model.require_window(self.context)
         self._budget = Budget(model, self.context, total, engine.caps)
         self._budget.require_room(1)
+        calibrate_once(self.device, progress)
+        self._precision = precision or model_precision(engine.caps)
 
         self._lock, self._by_thread = threading.RLock(), threading.local()
         self._executables: dict[tuple[PassShape, int], Executable] = {}  # the longest unused first

@@ -139,7 +139,7 @@ class Harness:
                 for window in self._windows(name):
                     self._fill_with_nan(self._memory[name], window.reach(), dtype.itemsize)
             engine.backend.replay(run.replay)
-        precision = getattr(self._op, "precision", plan.chosen.precision)
+        precision = getattr(plan.problem, "precision", plan.chosen.precision)
         return all(
             (found := self._read(name)) is not None and self._oracle.accepts(name, found, precision)
             for name in self._op.outputs

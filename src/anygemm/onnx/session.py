@@ -14,6 +14,7 @@ from anygemm.core.errors import ArgumentError, OutOfMemoryError, warn_caller
 from anygemm.core.op import Array, Shape
 from anygemm.graph.executable import Executable
 from anygemm.graph.memory import Workspace
+from anygemm.measure.calibration import calibrate_once
 from anygemm.onnx.feeds import checked, require_indices
 from anygemm.onnx.graph import Graph, NodeArg
 from anygemm.onnx.loading import load
@@ -79,6 +80,7 @@ class InferenceSession(Reopens):
         self._steering = steering_inputs(graph, Lacks())
         self._graph, self._halved = rewritten(graph), precision == "f16"
         self._device, self._lock = discovery.device(device), threading.Lock()
+        calibrate_once(self._device)
         self._workspace: Workspace | None = None
         self._recordings: dict[Hashable, Traced] = {}  # the longest unused first
 

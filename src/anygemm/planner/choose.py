@@ -1,10 +1,11 @@
 """Choosing the kernel for an op of any family."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
-from anygemm.core.caps import Caps
+from anygemm.core.caps import Caps, Lead
 from anygemm.core.errors import KernelError, SizeError
 from anygemm.core.op import Op
 from anygemm.core.plan import Plan, Planned
@@ -22,9 +23,14 @@ class _Fit(NamedTuple):
 
 def plan(op: Planned, caps: Caps, table: Table | None = None) -> Plan[Planned]:
     """The best plan that fits the device. Pure: equal arguments give an equal plan."""
-    family = family_of(op)
+    family, lead = family_of(op), _lead_for(op, caps)
+    if lead:
+        caps = replace(caps, traits=replace(caps.traits, registers=lead.registers)).at(lead.lanes)
     uses, asked = family.ranking(op, caps), family.asked(op)
     ranked = sorted(uses, key=lambda name: family.kernels[name].title() in caps.traits.avoided)
+    if lead and lead.kernel in uses:
+        ranked = [lead.kernel, *(name for name in ranked if name != lead.kernel)]
+        uses = {**uses, lead.kernel: "was the fastest in this GPU's calibration"}
     found = {name: _first_fit(name, op, caps) for name in ranked}
     fitting = [name for name in ranked if isinstance(found[name], _Fit)]
     unused = {}
@@ -52,6 +58,14 @@ def plan(op: Planned, caps: Caps, table: Table | None = None) -> Plan[Planned]:
     lost = "another was asked for" if asked else f"ranks below {name} at this size"
     reason = "asked for by name" if asked else uses[name]
     return _planned(op, caps, fit, reason, unused | _passed_over(name, lost, found, uses))
+
+
+def _lead_for(op: Op, caps: Caps) -> Lead | None:
+    own = [it for it in caps.traits.leads if it.op == type(op).__name__]
+    if not own or not (bucket := family_of(op).bucket(op)):
+        return None
+    serving = (it for it in own if it.least <= bucket.m <= it.most)
+    return next((it for it in serving if it.precision == bucket.precision), None)
 
 
 def _passed_over(

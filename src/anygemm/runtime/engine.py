@@ -11,7 +11,7 @@ import numpy as np
 from anygemm import planner
 from anygemm.backends.base import Backend, Bytes, Launch
 from anygemm.backends.statistics import spills
-from anygemm.core.caps import Caps, FragmentOrders, MatrixTile
+from anygemm.core.caps import Caps, FragmentOrders, MatrixTile, Traits
 from anygemm.core.errors import ArgumentError, DeviceError, DeviceLostError, warn_caller
 from anygemm.core.op import Op
 from anygemm.core.plan import Dispatch, Extent, Plan, Planned, Shader
@@ -19,7 +19,7 @@ from anygemm.kernels.setup.halves_probe import HalvesProbe
 from anygemm.kernels.setup.probe import Probe
 from anygemm.planner.devices import known_orders, submission_work, with_orders
 from anygemm.planner.table import Table
-from anygemm.runtime import verdicts, verification
+from anygemm.runtime import calibrations, verdicts, verification
 from anygemm.runtime.binder import Binder
 from anygemm.runtime.pool import Allocation
 from anygemm.runtime.table_store import load_tables
@@ -74,6 +74,7 @@ class Engine(Binder):
         self._scratch: dict[int, Allocation] = {}  # for each of the ops that run abreast
         self._queued_work, self.submission_work = 0, submission_work(caps)
         self.caps = replace(with_orders(caps, self._probed), set_aside=verdicts.recalled(caps))
+        self.caps = replace(self.caps, traits=calibrations.recalled(caps))
         if (
             caps.interface == "webgpu" and caps.f16 and caps.executes
         ):  # it cannot be asked, only tried
@@ -126,6 +127,12 @@ class Engine(Binder):
         with self._lock:
             self._tuned = self._tuned.updated(found)
             self._table = self._table.updated(found) if self._table else None
+            self._plans.clear()
+            self._launches.clear()
+
+    def adopt_traits(self, traits: Traits) -> None:
+        with self._lock:
+            self.caps = replace(self.caps, traits=traits)
             self._plans.clear()
             self._launches.clear()
 

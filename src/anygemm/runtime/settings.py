@@ -42,6 +42,10 @@ def tables() -> tuple[str, ...]:
     return _TABLES[_check("ANYGEMM_TABLES", _read("ANYGEMM_TABLES") or "all", _TABLES)]
 
 
+def calibrates() -> bool:
+    return _check("ANYGEMM_CALIBRATE", _read("ANYGEMM_CALIBRATE") or "1", ("0", "1")) == "1"
+
+
 def cache_dir() -> Path:
     if folder := os.environ.get("ANYGEMM_CACHE_DIR", "").strip():
         return Path(os.path.expanduser(folder)).absolute()

@@ -9,6 +9,7 @@ from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Plan
 from anygemm.formats import FORMATS
 from anygemm.layouts import LAYOUTS
+from anygemm.measure.pipelines import Pipelines
 from anygemm.measure.timing import Stopwatch, beats
 from anygemm.planner.choose import choice_refusal, plan_choice
 from anygemm.planner.storage import plan_storage
@@ -16,7 +17,6 @@ from anygemm.planner.table import Shape, Table
 from anygemm.runtime.device import Device
 from anygemm.runtime.internals import engine_of
 from anygemm.tuner.outcome import TunedLayout
-from anygemm.tuner.pipelines import Pipelines
 from anygemm.tuner.search import Search
 
 _MOST_LOSS = 1.1  # at any one M

@@ -19,11 +19,11 @@ from anygemm.core.errors import (
 from anygemm.core.plan import Plan
 from anygemm.kernels.base import Config
 from anygemm.measure.harness import Harness
+from anygemm.measure.pipelines import Pipelines
 from anygemm.measure.timing import ROUNDS, Stopwatch, beats
 from anygemm.planner.choose import plan_choice
 from anygemm.planner.family import Choice
 from anygemm.tuner.outcome import Tuned, title
-from anygemm.tuner.pipelines import Pipelines
 from anygemm.tuner.priors import Priors
 from anygemm.tuner.space import Space, in_turn
 

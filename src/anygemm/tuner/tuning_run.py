@@ -11,6 +11,7 @@ from statistics import geometric_mean
 from anygemm.core.errors import KernelError, OutOfMemoryError, SizeError, UnwritableFileError
 from anygemm.core.op import Stored
 from anygemm.measure.harness import Harness
+from anygemm.measure.pipelines import Pipelines
 from anygemm.measure.timing import ROUNDS, Clock, Stopwatch, is_gpu
 from anygemm.measure.workloads import Matrix
 from anygemm.planner.family import Choice
@@ -20,7 +21,6 @@ from anygemm.runtime.internals import adopt_table, engine_of
 from anygemm.runtime.table_store import save_table
 from anygemm.tuner.layouts import LayoutContest
 from anygemm.tuner.outcome import Tuned, TunedLayout, Tuning, title
-from anygemm.tuner.pipelines import Pipelines
 from anygemm.tuner.priors import load_priors
 from anygemm.tuner.search import Search
 from anygemm.tuner.space import in_turn

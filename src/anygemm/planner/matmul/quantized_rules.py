@@ -78,10 +78,10 @@ def _decodes_on_matrices(caps: Caps) -> bool:
 
 def model_precision(caps: Caps) -> Precision | None:
     """A model's default. Under "int8", `ranking` still takes an f16 kernel where that is faster."""
-    if caps.kind in ("cpu", "simulated") or _decodes_on_matrices(caps):
+    if caps.kind in ("cpu", "simulated") or not caps.int8_dot:
         return None
-    # Apple's GPUs have no packed dot product, though their drivers emulate one.
-    return "int8" if caps.int8_dot and caps.vendor != "apple" else None
+    faster = not _decodes_on_matrices(caps) if caps.traits.int8 is None else caps.traits.int8
+    return "int8" if faster else None
 
 
 def _power_of_two(at_least: int) -> int:
