@@ -42,9 +42,9 @@ def test_a_profile_has_every_dispatch_of_a_pass(tmp_path):
         network = Network(file, device)
     network.step([1], [0], [0])
     counts = {(share.part, share.kernel): share.dispatches for share in rate.profile}
-    assert counts["attention", "attend"] == counts["ffn_down", "matvec"] == 2
-    assert counts["output", "matvec"] == counts["token_embd", "embedding"] == 1
-    assert sum(counts.values()) == len(shaders_of(network))
+    assert counts["attn_output", "matvec"] == counts["attn_output", "elementwise"] == 2
+    assert counts["token_embd", "embedding"] == 1
+    assert sum(share.dispatches for share in rate.profile) == len(shaders_of(network))
 
 
 def test_a_profile_of_more_sequences_than_one_head_takes(tmp_path):

@@ -28,7 +28,7 @@ class Test(NamedTuple):
 
 
 class Share(NamedTuple):
-    """One kernel's dispatches in one part of the model, through all layers."""
+    """One op's dispatches in one part of the model, through all layers."""
 
     part: str
     kernel: str

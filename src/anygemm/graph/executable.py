@@ -52,7 +52,6 @@ class Executable:
         for placed in kept:
             self._locate(placed)
         self._inputs = {name: it for name, it in inputs.items() if it.storage in self._memory}
-        self._scratch: dict[Op, Allocation] = {}  # of profiles
         self.nbytes = sum(sizes) + sum(it.storage.nbytes for it in self._inputs.values())
 
         engine.prepare([op for jobs in self._jobs.values() for op, _ in jobs])
@@ -102,23 +101,16 @@ class Executable:
         return timed_run(self._recording)
 
     def profile(self, key: Callable[[Step, str], Key]) -> dict[Key, Part]:
-        """Its dispatches, grouped by a key of their step and their kernel's name.
+        """Its ops, grouped by a key of their step and their kernels' names.
 
-        Scratch may hold indices, so each op gets its own and fills it before its parts run alone.
+        An op stays whole, since one dispatch may leave indices in scratch for the next.
         """
         engine, groups = self._engine, defaultdict[Key, list[Launch]](list)
-        plans = {op: engine.sound_plan(op) for op in self.ops}
-        for op in plans.keys() - self._scratch.keys():
-            self._scratch[op] = engine.allocate(plans[op].scratch_bytes)
         with engine:
             for step, jobs in self._jobs.items():
                 for op, operands in jobs:
-                    dispatches = plans[op].dispatches
-                    launches = engine.bind(dispatches, {**operands, "scratch": self._scratch[op]})
-                    engine.backend.run(launches)
-                    engine.backend.flush()
-                    for it, launch in zip(dispatches, launches, strict=True):
-                        groups[key(step, it.shader.name)].append(launch)
+                    names = dict.fromkeys(it.shader.name for it in engine.plan(op).dispatches)
+                    groups[key(step, " + ".join(names))] += engine.bound(op, operands).launches
             replays = {name: engine.backend.record([it]) for name, it in groups.items()}
 
         def time(name: Key) -> float:
