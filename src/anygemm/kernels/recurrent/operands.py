@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import reduce
+from math import gcd
 from operator import add
 
 from anygemm.core.ops.delta_net import NO_STATE, ROW, UNIT_EPSILON
@@ -14,6 +15,9 @@ from anygemm.lang import (
     Index,
     Memory,
     Value,
+    Var,
+    loop,
+    opaque,
     exp,
     f32,
     f32x4,
@@ -28,6 +32,7 @@ from anygemm.lang import (
     when,
 )
 
+_LOADED = 32  # floats
 GATHERED = "gathered"
 """The one binding of the operands for which a device has no other."""
 
@@ -187,6 +192,22 @@ def total(xs: Iterable[Value]) -> Value:
     while len(own) > 1:
         own = [reduce(add, own[at : at + 2]) for at in range(0, len(own), 2)]
     return own[0]
+
+
+def column_sums(memory: Memory, firsts: Sequence[Value], pitch: int, rows: int) -> list[Value]:
+    """Some rows at a time, in a loop that no driver unrolls: loading all at once would spill."""
+    width = memory[firsts[0]].type.width
+    turn = gcd(rows, max(_LOADED // (len(firsts) * width), 1))
+
+    def some(row: Index) -> list[Value]:
+        return [total(memory[at + (row + i) * pitch] for i in range(turn)) for at in firsts]
+
+    sums = [Var(it) for it in some(0)]
+    if turn < rows:
+        with loop(turn, opaque(rows), turn) as row:
+            for so_far, more in zip(sums, some(row), strict=True):
+                so_far.value += more
+    return [it.value for it in sums]
 
 
 def unit_scales(form: Form, qq: Value, kk: Value) -> tuple[Value, Value]:

@@ -17,7 +17,7 @@ from anygemm.kernels.recurrent.operands import (
     clamped,
     dot,
     spread,
-    total,
+    column_sums,
 )
 from anygemm.lang import (
     Builder,
@@ -130,7 +130,7 @@ class _Scan:
         sums = []
         for item, line, value in zip(clamped(b, items), lines, values, strict=True):
             first = item // across * kernel.invocations + item % across
-            summed = total(self._partial[first + band * across] for band in range(self._bands))
+            (summed,) = column_sums(self._partial, [first], across, self._bands)
             sums.append(fma(summed, line[chunk], select(item < items // 2, value, 0.0)))
         for item, error in zip(spread(b, items // 2), sums, strict=False):
             self._errors[item] = error

@@ -15,10 +15,12 @@ from anygemm.kernels.recurrent.operands import (
     dot,
     norm_scale,
     spread,
-    total,
+    column_sums,
     unit_scales,
 )
-from anygemm.lang import Builder, Program, Value, barrier, f32, f32x4, fma, vector, when
+from anygemm.lang import Builder, Program, Value, barrier, f32, f32x4, fma, typed, u32, vector, when
+
+_EARLY_ROWS = 8  # are loaded during the convolution; more would spill
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,8 @@ class StepKernel:
             return [first + (quad * 4 + i) * quads for quad in own for i in range(4)]
 
         states = io["state"].view(f32x4)
-        loaded = [states[at] for at in places(run.source)]
+        sources = places(run.source)
+        early = [states[at] for at in sources[:_EARLY_ROWS]]
         (decay, beta), gains = io.rates(token, head), io.gains(token, head, column)
         for item in spread(b, 3 * quads):
             channels = Channels(io, run, head, *divmod(item, quads))
@@ -90,7 +93,7 @@ class StepKernel:
             channels.remember(run.target, inputs[1:])
         barrier()
 
-        matrix = [run.old(it) for it in loaded]
+        matrix = [run.old(it) for it in early + [states[at] for at in sources[_EARLY_ROWS:]]]
         q, k = ([x for quad in own for x in qkv[quad + part * quads]] for part in (0, 1))
         partial[b.invocation] = dot(q, matrix)
         partial[b.invocation + self.invocations] = dot(k, matrix)
@@ -99,12 +102,9 @@ class StepKernel:
         barrier()
 
         with when(band.eq(0)):
-            qq, kk, qk, _ = total(dots[i] for i in range(bands))
+            qq, kk, qk, _ = column_sums(dots, [typed(0, u32)], 1, bands)[0]
             q_scale, k_scale = unit_scales(form, qq, kk)
-            at_q, at_k = (
-                total(partial[column + (first + i * quads)] for i in range(bands))
-                for first in (0, self.invocations)
-            )
+            at_q, at_k = column_sums(partial, [column, column + self.invocations], quads, bands)
             added[column] = u = (qkv[column + 2 * quads] - at_k * (decay * k_scale)) * (
                 beta * k_scale
             )
@@ -112,7 +112,7 @@ class StepKernel:
             squares[column] = dot(o, o)
         barrier()
 
-        u = added[column]
+        u, k = added[column], [x for quad in own for x in qkv[quad + quads]]  # not held meanwhile
         for at, row, x in zip(places(run.target), matrix, k, strict=True):
             states[at] = fma(u, x, row * decay)
         with when(band.eq(0)):
