@@ -21,7 +21,8 @@ _USES = {
     DeltaScan.name: "takes runs of many tokens, a chunk at a time",
 }
 _USUALLY_SMALLEST = ("a", "dt_bias", "norm", "table", "conv", "alpha", "beta", "gate", "qkv")
-_SCANS = (8, 8, 4), (8, 16, 2), (4, 8, 4), (4, 16, 4), (4, 4, 4), (4, 8, 2)  # chunk, rows, width
+# A chunk, rows and a width; first as they ranked on an H200, then for less shared memory.
+_SCANS = (8, 8, 2), (8, 8, 4), (4, 8, 2), (4, 8, 4), (4, 4, 4), (4, 16, 4)
 
 
 class DeltaNets(Family[DeltaNet]):
@@ -63,14 +64,16 @@ class DeltaNets(Family[DeltaNet]):
                 (kernel, (op.size // kernel.config.columns, op.heads, shape.chunks)),
                 (finish, (-(-op.heads // finish.block), shape.tokens, 1)),
             ]
-            step = next(it for it in _steps(op) if not self.config_refusal(it, op, caps))
+            fitting = [it for it in _steps(op) if not self.config_refusal(it, op, caps)]
+            step = min(fitting, key=lambda it: it.registers)
         if shape.singles:  # last, since `Finish` zeroes their tokens
             launches.append((_kernel(step, op, caps), (op.heads, shape.singles, 1)))
         return _bound(op, caps, launches, work_bytes)
 
 
 def _steps(op: DeltaNet) -> Iterator[DeltaStep]:
-    return (DeltaStep(rows) for rows in range(8, op.size + 1, 4))
+    """With heads of 128 on an H200, 16 rows took 13.5 µs for 8 sequences, and 8 rows 16.1."""
+    return map(DeltaStep, [16] * (op.size >= 128) + [*range(8, op.size + 1, 4)])
 
 
 def _scans(op: DeltaNet, caps: Caps) -> Iterator[DeltaScan]:
@@ -78,7 +81,8 @@ def _scans(op: DeltaNet, caps: Caps) -> Iterator[DeltaScan]:
     is_short = 3 * op.heads * op.size < 2 * 32 * processors(caps)
     for columns in (32, 16, 8)[is_short:]:
         for chunk, rows, width in _SCANS:
-            yield DeltaScan(chunk, columns, rows, width)
+            if op.size % columns == op.size % rows == 0:
+                yield DeltaScan(chunk, columns, rows, width)
 
 
 def _kernel(config: DeltaStep | DeltaScan, op: DeltaNet, caps: Caps) -> StepKernel | ScanKernel:

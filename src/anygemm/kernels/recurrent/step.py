@@ -20,7 +20,6 @@ from anygemm.kernels.recurrent.operands import (
 )
 from anygemm.lang import Builder, Program, Value, barrier, f32, f32x4, fma, typed, u32, vector, when
 
-_EARLY_ROWS = 8  # are loaded during the convolution; more would spill
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,10 @@ class DeltaStep(Config):
     is_plain = True
 
     rows: int  # of the matrix, in one invocation; it holds four columns of them
+
+    @property
+    def registers(self) -> float:
+        return 5 * self.rows + 64
 
     @property
     def accumulators(self) -> float:
@@ -54,7 +57,7 @@ class StepKernel:
 
     @property
     def shared_bytes(self) -> int:
-        return 16 * (2 * self.invocations + self.bands + 5 * self.form.quads)
+        return 16 * (2 * self.invocations + self.bands + 6 * self.form.quads)
 
     def program(self) -> Program:
         with Builder(self.name, self.invocations) as b:
@@ -72,7 +75,8 @@ class StepKernel:
 
     def _step(self, io: Ports, run: Row, token: Value, head: Value) -> None:
         b, form, quads, bands = io.b, self.form, self.form.quads, self.bands
-        qkv, added = b.shared("qkv", f32x4, 3 * quads), b.shared("added", f32x4, quads)
+        qkv = b.shared("qkv", f32x4, 3 * quads)
+        added, gains = (b.shared(name, f32x4, quads) for name in ("added", "gains"))
         partial = b.shared("partial", f32x4, 2 * self.invocations)
         dots, squares = b.shared("dots", f32x4, bands), b.shared("squares", f32, quads)
         band, column = divmod(b.invocation, quads)
@@ -82,10 +86,15 @@ class StepKernel:
             first = io.state_row(state, head, 0) // 4 + column
             return [first + (quad * 4 + i) * quads for quad in own for i in range(4)]
 
+        def along(part: int) -> list[Value]:
+            """q or k, read each time, since holding them would spill."""
+            return [x for quad in own for x in qkv[quad + part * quads]]
+
         states = io["state"].view(f32x4)
-        sources = places(run.source)
-        early = [states[at] for at in sources[:_EARLY_ROWS]]
-        (decay, beta), gains = io.rates(token, head), io.gains(token, head, column)
+        loaded = [states[at] for at in places(run.source)]
+        decay, beta = io.rates(token, head)
+        with when(band.eq(bands - 1)):
+            gains[column] = io.gains(token, head, column)
         for item in spread(b, 3 * quads):
             channels = Channels(io, run, head, *divmod(item, quads))
             inputs = [*map(channels.remembered, range(form.past)), channels.given(token)]
@@ -93,12 +102,12 @@ class StepKernel:
             channels.remember(run.target, inputs[1:])
         barrier()
 
-        matrix = [run.old(it) for it in early + [states[at] for at in sources[_EARLY_ROWS:]]]
-        q, k = ([x for quad in own for x in qkv[quad + part * quads]] for part in (0, 1))
-        partial[b.invocation] = dot(q, matrix)
-        partial[b.invocation + self.invocations] = dot(k, matrix)
         with when(column.eq(0)):
+            q, k = along(0), along(1)
             dots[band] = vector([dot(q, q), dot(k, k), *[dot(q, k)] * 2])
+        matrix = [run.old(it) for it in loaded]
+        for part in (0, 1):
+            partial[b.invocation + part * self.invocations] = dot(along(part), matrix)
         barrier()
 
         with when(band.eq(0)):
@@ -112,9 +121,9 @@ class StepKernel:
             squares[column] = dot(o, o)
         barrier()
 
-        u, k = added[column], [x for quad in own for x in qkv[quad + quads]]  # not held meanwhile
-        for at, row, x in zip(places(run.target), matrix, k, strict=True):
+        u = added[column]
+        for at, row, x in zip(places(run.target), matrix, along(1), strict=True):
             states[at] = fma(u, x, row * decay)
         with when(band.eq(0)):
             y, at = io.result(head * quads + column, token)
-            y[at] = qkv[column] * gains * norm_scale(form, squares, 0)
+            y[at] = qkv[column] * gains[column] * norm_scale(form, squares, 0)

@@ -57,7 +57,7 @@ class KvCache:
     @property
     def pages_in_use(self) -> int:
         """Of all kinds. One that is shared counts once."""
-        return sum(it.in_use for it in self._ledger.holders)
+        return sum(it.in_use for it in self._ledger.holders.values())
 
     def layer(self, number: int) -> tuple[Allocation, TensorSpec]:
         """As of this generation, so ask after `place`."""
@@ -112,7 +112,7 @@ class KvCache:
 
     def fits(self, runs: Runs) -> bool:
         """Whether `place` would do without growing."""
-        return self._is_within(self._tried([Run(*it) for it in runs])[0])
+        return self._is_within(self._tried(_as_runs(runs))[0])
 
     def place(
         self, runs: Runs, tokens: int, shape: PassShape | None = None
@@ -122,7 +122,7 @@ class KvCache:
         If the pass then fails, `cut` each run back to its start. If there is no room, nothing
         changes.
         """
-        own = [Run(*it) for it in runs]
+        own = _as_runs(runs)
         if sum(run.tokens for run in own) > tokens:
             raise ArgumentError(f"A pass of {tokens} tokens cannot hold the runs {runs}.")
         ledger, (full, sliding, states, copies) = self._tried(own)
@@ -145,7 +145,7 @@ class KvCache:
             else delta_net.state_table(shape, states)
             for kind in self._kinds
         ]
-        return shape, np.concatenate(tables)
+        return shape, np.concatenate(tables) if tables[1:] else tables[0]
 
     def _tried(self, runs: Sequence[Run]) -> tuple[Ledger, Placement]:
         if len({run.slot for run in runs}) < len(runs) or not all(
@@ -154,16 +154,24 @@ class KvCache:
             raise ArgumentError(
                 f"Each run needs its own slot and a token that is no draft: {runs}."
             )
+        ledger = self._ledger.copy()
+        ledger.rewind(runs)
+        placement = ledger.advance(runs)
+        if not self._is_reserved or self._is_within(ledger):
+            return ledger, placement
         rewound = self._ledger.copy()
         rewound.rewind(runs)
-        while True:
-            ledger = rewound.copy() if self._is_reserved else rewound
+        while not self._is_within(ledger) and rewound.drop_snapshot():
+            ledger = rewound.copy()
             placement = ledger.advance(runs)
-            if not self._is_reserved or self._is_within(ledger) or not rewound.drop_snapshot():
-                return ledger, placement
+        return ledger, placement
 
     def _is_within(self, ledger: Ledger) -> bool:
         return all(len(ledger.holders[it].counts) <= self._pools[it].capacity for it in self._kinds)
+
+
+def _as_runs(runs: Runs) -> list[Run]:
+    return [it if isinstance(it, Run) else Run(*it) for it in runs]
 
 
 def _table_length(kind: int, shape: PassShape) -> int:

@@ -1,13 +1,12 @@
 """Which sequence holds which pages. It touches no device, so a pass can be tried on a copy."""
 
 from collections.abc import Sequence
-from copy import copy
 from typing import NamedTuple
 
 from anygemm.core.errors import ArgumentError
 from anygemm.core.ops.attention import PAGE, TokenRun
 from anygemm.core.ops.delta_net import NO_STATE, StateRun
-from anygemm.llm.kv_cache.layers import FULL, KINDS, SLIDING, STATES, pages_for
+from anygemm.llm.kv_cache.layers import FULL, SLIDING, STATES, pages_for
 from anygemm.llm.kv_cache.pool import Holders
 
 _MOST_SNAPSHOTS = 2  # of one sequence
@@ -53,6 +52,9 @@ class Held(NamedTuple):
     before: int = NO_STATE
     snapshots: tuple[Snapshot, ...] = ()
 
+    def shares(self) -> tuple[object, ...]:
+        return self.pages, self.recent, self.state, self.before, self.snapshots
+
     def holdings(self, kind: int) -> Pages:
         if kind == FULL:
             return self.pages
@@ -60,6 +62,9 @@ class Held(NamedTuple):
             return sum((it.recent.pages for it in self.snapshots), self.recent.pages)
         states = self.state, self.before, *(it.state for it in self.snapshots)
         return tuple(it for it in states if it != NO_STATE)
+
+
+_NOTHING = Held()
 
 
 class Placement(NamedTuple):
@@ -71,24 +76,28 @@ class Placement(NamedTuple):
 
 class Ledger:
     def __init__(self, kinds: Sequence[int], window: int) -> None:
-        self.holders = [Holders() for _ in KINDS]
+        self.holders = {kind: Holders() for kind in kinds}
         self._kinds, self._window = kinds, window
         self._held: dict[int, Held] = {}
         self._passes = 0
-        self._last: list[int] = []  # the slots of the last pass
+        self._last: set[int] = set()  # the slots of the last pass
 
     def copy(self) -> "Ledger":
-        other = copy(self)
-        vars(other).update(holders=[it.copy() for it in self.holders], _held=dict(self._held))
+        other = Ledger.__new__(Ledger)
+        holders = {kind: it.copy() for kind, it in self.holders.items()}
+        vars(other).update(vars(self), holders=holders, _held=dict(self._held))
         return other
 
     def __getitem__(self, slot: int) -> Held:
-        return self._held.get(slot) or Held()
+        return self._held.get(slot, _NOTHING)
 
     def __setitem__(self, slot: int, new: Held) -> None:
         old = self[slot]
-        for kind in self._kinds:
-            self.holders[kind].exchange(old.holdings(kind), new.holdings(kind))
+        if old is new:
+            return
+        if old.shares() != new.shares():  # most steps stay within their pages
+            for kind, holders in self.holders.items():
+                holders.exchange(old.holdings(kind), new.holdings(kind))
         self._held[slot] = new
         if not new.length:
             del self._held[slot]
@@ -108,7 +117,7 @@ class Ledger:
         usable = (it for it in points if it.recent.first <= self._first_seen(it.length))
         length, recent, state, _ = max(usable, default=Snapshot(0, Recent(), NO_STATE))
         if length <= 0:
-            return Held()
+            return _NOTHING
         stop = pages_for(length)
         return Held(
             length, held.pages[:stop], recent.between(0, stop), state, length, NO_STATE, earlier
@@ -116,9 +125,9 @@ class Ledger:
 
     def rewind(self, runs: Sequence[Run]) -> None:
         """Bring sequences to the start of their runs, and drop what has left every window."""
-        for slot in self._last if self._window else ():
-            if all(run.slot != slot for run in runs):
-                self[slot] = self._trimmed(self[slot])
+        slots = {run.slot for run in runs}
+        for slot in self._last - slots:
+            self[slot] = self._trimmed(self[slot])
         for run in runs:
             held = self.prefix(run.slot, run.start)
             if held.length != run.start:
@@ -126,9 +135,10 @@ class Ledger:
                     f"Slot {run.slot} cannot go on from {run.start} positions, but from "
                     f"{held.length}."
                 )
-            if held.settled != run.start or held is not self[run.slot] or self._window:
-                self[run.slot] = self._trimmed(held._replace(settled=run.start, before=NO_STATE))
-        self._last, self._passes = [run.slot for run in runs], self._passes + 1
+            if held.settled != run.start:
+                held = held._replace(settled=run.start, before=NO_STATE)
+            self[run.slot] = self._trimmed(held)
+        self._last, self._passes = slots, self._passes + 1
 
     def advance(self, runs: Sequence[Run]) -> Placement:
         """Nothing is given back until all is taken, since the runs of a pass go at once."""
@@ -150,16 +160,19 @@ class Ledger:
         return max(position - self._window + 1, 0) // PAGE if self._window else 0
 
     def _trimmed(self, held: Held) -> Held:
-        recent = held.recent.between(self._first_seen(held.settled), pages_for(held.length))
-        return held._replace(recent=recent)
+        if (first := self._first_seen(held.settled)) <= held.recent.first:
+            return held
+        return held._replace(recent=held.recent.between(first, pages_for(held.length)))
 
     def _advanced(self, run: Run, placement: Placement) -> Held:
         held, end = self[run.slot], run.start + run.tokens
-        pages = self._extended(FULL, Recent(0, held.pages), run, placement).pages
-        recent = self._extended(SLIDING, held.recent, run, placement)
+        pages, recent = held.pages, held.recent
+        if FULL in self._kinds:
+            pages = self._extended(FULL, 0, pages, run, placement)
         placement.full.append(TokenRun(run.start, run.tokens, pages))
-        if self._window:  # a kernel may load pages that it then masks
-            listed = recent.pages[:1] * recent.first + recent.pages
+        if self._window:
+            recent = Recent(recent.first, self._extended(SLIDING, *recent, run, placement))
+            listed = (0,) * recent.first + recent.pages
             placement.sliding.append(TokenRun(run.start, run.tokens, listed))
 
         keeps = not run.drafts and run.start < run.snapshot <= end
@@ -179,14 +192,12 @@ class Ledger:
         before = marked if run.drafts else NO_STATE
         return Held(end, pages, recent, state, end - run.drafts, before, snapshots)
 
-    def _extended(self, kind: int, own: Recent, run: Run, placement: Placement) -> Recent:
+    def _extended(self, kind: int, first: int, pages: Pages, run: Run, placement: Placement) -> Pages:
         """With pages for a run. One that it shares and would write to is copied first."""
-        if kind not in self._kinds:
-            return own
-        holders, (first, pages) = self.holders[kind], own
+        holders = self.holders[kind]
         if run.start % PAGE and holders.counts[pages[-1]] > 1:
             placement.copies.append((kind, pages[-1], page := holders.take()))
             pages = (*pages[:-1], page)
         for _ in range(pages_for(run.start + run.tokens) - first - len(pages)):
             pages += (holders.take(),)
-        return Recent(first, pages)
+        return pages
