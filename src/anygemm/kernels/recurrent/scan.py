@@ -15,9 +15,9 @@ from anygemm.kernels.recurrent.operands import (
     Ports,
     Row,
     clamped,
+    column_sums,
     dot,
     spread,
-    column_sums,
 )
 from anygemm.lang import (
     Builder,

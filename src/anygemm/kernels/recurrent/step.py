@@ -12,14 +12,13 @@ from anygemm.kernels.recurrent.operands import (
     Form,
     Ports,
     Row,
+    column_sums,
     dot,
     norm_scale,
     spread,
-    column_sums,
     unit_scales,
 )
 from anygemm.lang import Builder, Program, Value, barrier, f32, f32x4, fma, typed, u32, vector, when
-
 
 
 @dataclass(frozen=True)

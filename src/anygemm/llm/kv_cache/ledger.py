@@ -192,7 +192,9 @@ class Ledger:
         before = marked if run.drafts else NO_STATE
         return Held(end, pages, recent, state, end - run.drafts, before, snapshots)
 
-    def _extended(self, kind: int, first: int, pages: Pages, run: Run, placement: Placement) -> Pages:
+    def _extended(
+        self, kind: int, first: int, pages: Pages, run: Run, placement: Placement
+    ) -> Pages:
         """With pages for a run. One that it shares and would write to is copied first."""
         holders = self.holders[kind]
         if run.start % PAGE and holders.counts[pages[-1]] > 1:
