@@ -50,13 +50,15 @@ class Builder:
     """With `halved`, f32 values are held in f16 from the first product or norm on.
 
     What lies before those stays in f32, since masks are often built from huge numbers.
+    With only `Caps` for a workspace it traces dry: it tells its steps, and cannot compile.
     """
 
     def __init__(
-        self, workspace: Workspace, halved: bool = False, precision: str | None = None
+        self, workspace: Workspace | Caps, halved: bool = False, precision: str | None = None
     ) -> None:
         self.precision = precision  # of products by stored weights
-        self.caps, self.halved, self._workspace = workspace.engine.caps, halved, workspace
+        self.caps = workspace if isinstance(workspace, Caps) else workspace.engine.caps
+        self.halved, self._workspace = halved, workspace
         self.label = ""  # of the steps that follow
         self.index_bounds: dict[Storage, int] = {}  # for the inputs that are indices of a table
         self.inputs: dict[str, Placed] = {}
@@ -74,8 +76,13 @@ class Builder:
         return Lazy(spec.view.shape, spec.dtype, Read(Placed(storage, spec.view)))
 
     def compile(self, outputs: Mapping[str, Value]) -> Executable:
+        assert isinstance(self._workspace, Workspace)
         waves, results = self._finished(outputs)
         return Executable(self._workspace, waves, self.inputs, results)
+
+    def steps(self, outputs: Mapping[str, Value]) -> list[Step]:
+        """What `compile` would run."""
+        return [step for wave in self._finished(outputs)[0] for step in wave]
 
     def buffer_sizes(self, outputs: Mapping[str, Value]) -> list[int]:
         """What `compile` would borrow from the workspace."""
@@ -210,6 +217,13 @@ class Builder:
     def along_rows(self, how: RowKind, x: Value, axis: int, epsilon: float = 0.0) -> Lazy:
         lazy, out = self.lazy(x), Placed.fresh(self.held(x.dtype, narrow=True), x.shape)
         return self.emit(RowsStep(out, how, axis, lazy.term, epsilon=epsilon), x.dtype, lazy.labels)
+
+    def reduced(self, how: RowKind, x: Value) -> Value:
+        """Over the last axis, which is dropped."""
+        rows, out = self.lazy(x), Placed.fresh(self.held(x.dtype), (*x.shape[:-1], 1))
+        step = RowsStep(out.viewed(out.view.broadcast(x.shape)), how, x.ndim - 1, rows.term)
+        self.emit(step, x.dtype, rows.labels)
+        return self.reshape(Lazy(out.view.shape, x.dtype, Read(out)), x.shape[:-1])
 
     def rms_norm(self, x: Value, weight: Value, epsilon: float) -> Lazy:
         if isinstance(x, Lazy):

@@ -1,26 +1,28 @@
-"""Llama, and Qwen2 and Qwen3, which add biases and norms to its queries and keys."""
+"""Llama and Mixtral, and the stack of pre-norm layers that most families share."""
+
+from collections.abc import Callable
+from functools import partial
 
 from anygemm.graph.values import Value
+from anygemm.llm.attention import attention
 from anygemm.llm.blocks import Blocks
+from anygemm.llm.feed_forward import feed_forward
 
 
 def forward(net: Blocks) -> Value:
-    h = net.embedding("token_embd")
+    return decoder(net, partial(attention, adjacent=True))
+
+
+def decoder(
+    net: Blocks,
+    mix: Callable[[Blocks, Value], Value],
+    feed: Callable[[Blocks, Value, Value], Value] = feed_forward,
+    second_norm: str = "ffn_norm",
+) -> Value:
+    """`feed` adds the residual itself, since experts do that as they are summed."""
+    h = net.embedding("token_embd", net.width)
     for layer in net.layers():
-        attended = attention(layer, layer.rms_norm(h, "attn_norm"))
-        h, attended = layer.wanted(h, attended)
-        h = net.g.add(h, layer.linear(attended, "attn_output"))
-        h = net.g.add(h, feed_forward(layer, layer.rms_norm(h, "ffn_norm")))
-    return net.linear(
-        net.rms_norm(h, "output_norm"), "output" if net.has("output") else "token_embd"
-    )
-
-
-def attention(layer: Blocks, x: Value) -> Value:
-    q, k, v = layer.linears(x, "attn_q", "attn_k", "attn_v")
-    return layer.attention(q, k, v)
-
-
-def feed_forward(layer: Blocks, x: Value) -> Value:
-    gate, up = layer.linears(x, "ffn_gate", "ffn_up")
-    return layer.linear(layer.g.multiply(layer.g.elementwise("silu", gate), up), "ffn_down")
+        mixed = mix(layer, layer.rms_norm(h, "attn_norm"))
+        h = net.g.add(layer.residual(h), mixed)
+        h = feed(layer, layer.rms_norm(h, second_norm), h)
+    return net.rms_norm(h, "output_norm")

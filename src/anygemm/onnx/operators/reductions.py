@@ -47,11 +47,7 @@ def _reduced(g: Builder, how: RowKind, x: Value, axes: Sequence[int]) -> Value:
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     outer = tuple(x.shape[axis] for axis in kept)
     moved = g.rearranged(x, lambda view: view.permuted(*kept, *sorted(axes)))
-    rows = g.lazy(g.reshape(moved, (*outer, x.size // prod(outer))))
-    out = Placed.fresh(g.held(x.dtype), (*outer, 1))
-    step = RowsStep(out.viewed(out.view.broadcast(rows.shape)), how, len(outer), rows.term)
-    g.emit(step, x.dtype, rows.labels)
-    return g.reshape(Lazy(out.view.shape, x.dtype, Read(out)), shape)
+    return g.reshape(g.reduced(how, g.reshape(moved, (*outer, x.size // prod(outer)))), shape)
 
 
 def _of_nothing(how: RowKind, like: Value) -> Array:
