@@ -41,6 +41,12 @@ class Backend(Protocol):
     def allocate(self, nbytes: int) -> Buffer:
         """Device memory of undefined content; `nbytes` is a positive multiple of 16."""
 
+    def allocate_on_host(self, nbytes: int) -> Buffer:
+        """The same, out of `Caps.host_bytes`."""
+
+    def free_bytes(self) -> int | None:
+        """What `allocate` could still give, beside other programs; None if nothing tells."""
+
     def free(self, buffer: Buffer) -> None:
         """Give a buffer back. Work already queued on it still runs rightly."""
 

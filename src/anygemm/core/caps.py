@@ -98,6 +98,7 @@ class Caps:
     driver: str
     memory_bytes: int  # 0 where the interface does not tell
     multiprocessors: int | None = None  # None where the driver does not tell
+    host_bytes: int = 0  # of other memory, across a bus, that kernels can read too
 
     max_buffer_bytes: int = 1 << 30
     max_binding_bytes: int = 128 << 20

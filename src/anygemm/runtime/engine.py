@@ -107,6 +107,11 @@ class Engine(Binder):
             self._launches.clear()
             self.pool.collect(most_bytes=0)
 
+    def free_bytes(self) -> int | None:
+        with self:
+            self.release_idle()
+            return self.backend.free_bytes()
+
     def refuse_while_recording(self, what: str) -> None:
         if threading.get_ident() in self.captures:
             raise ArgumentError(

@@ -33,6 +33,7 @@ class Pool:
         self._released: deque[tuple[int, Buffer]] = deque()
         self._idle: dict[int, list[Buffer]] = {}  # by size, the longest unused first
         self._idle_bytes = self._idle_count = 0
+        self._released_on_host: deque[tuple[int, Buffer]] = deque()
 
     def take(self, nbytes: int) -> Allocation:
         size, released = -(-nbytes // _GRAIN) * _GRAIN or _GRAIN, self._released
@@ -42,8 +43,16 @@ class Pool:
         buffer = self._pop_idle(size) if size in self._idle else self._allocate(size)
         return Allocation(buffer, size, released)
 
+    def take_on_host(self, nbytes: int) -> Allocation:
+        """Never used again, since it would make some other tensor slow."""
+        self.collect()
+        size = -(-nbytes // _GRAIN) * _GRAIN or _GRAIN
+        return Allocation(self._backend.allocate_on_host(size), size, self._released_on_host)
+
     def collect(self, most_bytes: int = _MOST_IDLE_BYTES) -> None:
         """Take in what was released, and free what passes the pool's bounds."""
+        while self._released_on_host:
+            self._backend.free(self._released_on_host.popleft()[1])
         while self._released:
             size, buffer = self._released.popleft()
             self._idle[size] = [*self._idle.pop(size, ()), buffer]

@@ -28,8 +28,8 @@ def adapters() -> list[Adapter]:
 class Buffer:
     """Device memory. It starts as NaNs, so that a result which depends on it shows."""
 
-    def __init__(self, nbytes: int) -> None:
-        self.nbytes = nbytes
+    def __init__(self, nbytes: int, on_host: bool) -> None:
+        self.nbytes, self.on_host = nbytes, on_host
         self.content: Bytes | None = np.full(nbytes, 0xFF, np.uint8)
 
     def span(self, offset: int, size: int, name: str) -> Bytes:
@@ -56,27 +56,36 @@ class Simulator:
     def __init__(self, profile: Profile) -> None:
         self.profile, self.caps = profile, profile.caps
         self._buffers: set[Buffer] = set()
-        self._free_bytes = self.caps.memory_bytes
+        self._free_bytes = [self.caps.memory_bytes, self.caps.host_bytes]
         self._closed = False
 
     def allocate(self, nbytes: int) -> Buffer:
+        return self._allocate(nbytes, on_host=False)
+
+    def allocate_on_host(self, nbytes: int) -> Buffer:
+        return self._allocate(nbytes, on_host=True)
+
+    def free_bytes(self) -> int:
+        return self._free_bytes[0]
+
+    def _allocate(self, nbytes: int, on_host: bool) -> Buffer:
         self._require_open()
         if nbytes <= 0 or nbytes % 16:
             raise SimulationError(f"a buffer of {nbytes} bytes is not a positive multiple of 16")
-        if nbytes > self._free_bytes:
+        if nbytes > (free := self._free_bytes[on_host]):
             raise OutOfMemoryError(
-                f"{self.caps.name} is out of memory: {nbytes} bytes needed, {self._free_bytes} free"
+                f"{self.caps.name} is out of memory: {nbytes} bytes needed, {free} free"
             )
         if nbytes > self.caps.max_buffer_bytes:
             raise SimulationError(
                 f"a buffer of {nbytes} bytes, over the limit of {self.caps.max_buffer_bytes}"
             )
         try:
-            buffer = Buffer(nbytes)
+            buffer = Buffer(nbytes, on_host)
         except MemoryError as error:
             raise OutOfMemoryError(f"the host is out of memory: {nbytes} bytes needed") from error
         self._buffers.add(buffer)
-        self._free_bytes -= nbytes
+        self._free_bytes[on_host] -= nbytes
         return buffer
 
     def free(self, buffer: Buffer) -> None:
@@ -85,7 +94,7 @@ class Simulator:
         if buffer not in self._buffers:
             raise SimulationError("`free` of a freed buffer, or of another device's")
         self._buffers.remove(buffer)
-        self._free_bytes += buffer.nbytes
+        self._free_bytes[buffer.on_host] += buffer.nbytes
         buffer.content = None
 
     def write(self, buffer: Buffer, offset: int, data: Bytes) -> None:

@@ -25,6 +25,7 @@ class VulkanBackend(DrivenBackend):
         try:
             self._queue = Queue(device)
             self._memory = Memory(device, self._queue)
+            self._host_memory = Memory(device, self._queue, on_host=True)
             self._staging = Staging(device, self._queue)
             self._recorder = Recorder(device, self._queue)
         except BaseException:
@@ -40,10 +41,20 @@ class VulkanBackend(DrivenBackend):
             self._device.require_usable()
             return self._memory.allocate(nbytes)
 
+    def allocate_on_host(self, nbytes: int) -> Buffer:
+        with self._lock:
+            self._device.require_usable()
+            return self._host_memory.allocate(nbytes)
+
+    def free_bytes(self) -> int:
+        with self._lock:
+            self._device.require_usable()
+            return self._memory.free_bytes()
+
     def free(self, buffer: Buffer) -> None:
         with self._lock:
             if not (self._device.closed or self._device.lost):
-                self._memory.free(buffer)
+                buffer.chunk.owner.free(buffer)
                 self._tidy()
 
     def write(self, buffer: Buffer, offset: int, data: Bytes) -> None:
@@ -126,3 +137,4 @@ class VulkanBackend(DrivenBackend):
     def _tidy(self) -> None:
         self._device.collect()
         self._memory.trim()
+        self._host_memory.trim(keep_spare=False)

@@ -36,6 +36,12 @@ def for_staging(types: Sequence[MemoryType], allowed: int = -1) -> MemoryType:
     )
 
 
+def host_bytes(types: Sequence[MemoryType]) -> int:
+    """Of the host's heap, unless tensors lie there already."""
+    host = for_staging(types)
+    return 0 if host.heap == for_tensors(types).heap else host.heap_bytes
+
+
 def _with(flag: int, types: Sequence[MemoryType], allowed: int) -> list[MemoryType]:
     special = ~(LOCAL | VISIBLE | COHERENT | CACHED)  # these need features that are not enabled
     found = [

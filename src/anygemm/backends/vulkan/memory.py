@@ -84,6 +84,7 @@ class Chunk:
     allocation: Allocation
     ranges: RangeAllocator
     address: int  # of its first byte: the device's if it has them, or else made up for hazards
+    owner: "Memory"
     shared: bool  # or else made for one big buffer
     last_use: int = 0  # once it is empty: the submission to wait for before releasing it
 
@@ -108,21 +109,23 @@ class Buffer:
 
 
 class Memory:
-    """The chunks of one device."""
+    """The chunks of one device: in its own memory, or else in the host's."""
 
-    def __init__(self, device: Device, queue: Queue) -> None:
+    def __init__(self, device: Device, queue: Queue, on_host: bool = False) -> None:
         self._device, self._queue = device, queue
         self._caps = caps = device.physical.caps
-        self._chunk_bytes = aligned(min(_MAX_CHUNK_BYTES, caps.memory_bytes // 32))
+        self._choose = heaps.for_staging if on_host else heaps.for_tensors
+        self._heap_bytes = caps.host_bytes if on_host else caps.memory_bytes
+        self._chunk_bytes = aligned(min(_MAX_CHUNK_BYTES, self._heap_bytes // 32))
         self._chunks: list[Chunk] = []
         self._empty: list[Chunk] = []
-        self._next_address = 0
+        self._next_address = on_host << 60  # apart from the other heap's
 
     def allocate(self, nbytes: int) -> Buffer:
         caps = self._caps
         if nbytes <= 0:
             raise ArgumentError(f"A buffer needs a positive size, not {nbytes}.")
-        if nbytes > caps.memory_bytes:
+        if nbytes > self._heap_bytes:
             raise self._out_of_memory(nbytes)
         if nbytes > caps.max_buffer_bytes:
             raise SizeError(
@@ -142,6 +145,12 @@ class Memory:
         if not chunk.ranges.used:
             chunk.last_use = self._queue.latest
             self._empty.append(chunk)
+
+    def free_bytes(self) -> int:
+        physical = self._device.physical
+        budget = physical.budget_left(self._choose(physical.memory_types, -1).heap)
+        free = self._unclaimed() if budget is None else min(budget, self._unclaimed())
+        return free + sum(chunk.ranges.size - chunk.ranges.used for chunk in self._chunks)
 
     def trim(self, keep_spare: bool = True) -> None:
         """Release the empty chunks whose work is done.
@@ -187,23 +196,19 @@ class Memory:
         # Some drivers would go past the heap by spilling to host memory, at a tenth of the speed.
         if size <= self._unclaimed():
             with suppress(OutOfMemoryError):
-                allocation = Allocation(self._device, size, heaps.for_tensors)
+                allocation = Allocation(self._device, size, self._choose)
                 address = allocation.address or self._next_address
-                chunk = Chunk(allocation, RangeAllocator(size), address, shared)
+                chunk = Chunk(allocation, RangeAllocator(size), address, self, shared)
                 self._next_address += size
                 self._chunks.append(chunk)
                 return chunk
         return None
 
     def _unclaimed(self) -> int:
-        return self._caps.memory_bytes - sum(chunk.ranges.size for chunk in self._chunks)
+        return self._heap_bytes - sum(chunk.ranges.size for chunk in self._chunks)
 
     def _out_of_memory(self, nbytes: int) -> OutOfMemoryError:
-        physical = self._device.physical
-        budget = physical.budget_left(heaps.for_tensors(physical.memory_types).heap)
-        free = self._unclaimed() if budget is None else min(budget, self._unclaimed())
-        free += sum(chunk.ranges.size - chunk.ranges.used for chunk in self._chunks)
         return OutOfMemoryError(
             f"{self._caps.name} is out of memory: {nbytes:,} bytes are needed in one piece, and "
-            f"{free:,} are free. Free some tensors, or use a smaller model or format."
+            f"{self.free_bytes():,} are free. Free some tensors, or use a smaller model or format."
         )

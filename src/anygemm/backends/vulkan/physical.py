@@ -153,6 +153,7 @@ class PhysicalDevice:
             vendor=vendor or "other",
             driver=self._driver(),
             memory_bytes=memory_bytes,
+            host_bytes=heaps.host_bytes(self.memory_types),
             multiprocessors=self._multiprocessors(),
             max_buffer_bytes=max_buffer_bytes,
             max_binding_bytes=min(max_binding_bytes, max_buffer_bytes),

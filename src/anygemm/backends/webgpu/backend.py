@@ -51,6 +51,12 @@ class WebGpuBackend(DrivenBackend):
                 self._queue.synchronize()  # freed buffers last as long as the work on them
                 return self._device.buffer(nbytes, _TENSOR)
 
+    def allocate_on_host(self, nbytes: int) -> Owned:
+        raise OutOfMemoryError("WebGPU's kernels cannot read the host's memory.")
+
+    def free_bytes(self) -> None:
+        return None
+
     def free(self, buffer: Owned) -> None:
         with self._lock:
             if not (self._device.closed or self._device.lost):
