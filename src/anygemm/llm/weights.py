@@ -117,19 +117,23 @@ class Source(ABC):
         shapes = [(*stack, rows, k) for _, rows in parts]
         weight = self._weight(names, shapes, role)
 
-        def beside(suffix: str, absent: float, shape: Callable[[int], Shape]) -> Array | None:
-            if role == "table" or not any(name + suffix in self.tensors for name, _ in parts):
+        def beside(held: Collection[str], absent: float, own: Shape | None = None) -> Array | None:
+            if role == "table" or not any(held):
                 return None
             pieces = [np.full((*stack, rows), absent, np.float32) for _, rows in parts]
-            for piece, (name, rows) in zip(pieces, parts, strict=True):
-                if name + suffix in self.tensors:
-                    piece[:] = self._values(name + suffix, shape(rows))
+            for piece, name in zip(pieces, held, strict=True):
+                if name:
+                    piece[:] = self._values(name, own or piece.shape)
             return self._keep(np.concatenate(pieces, axis=-1))
 
+        biases, scales = [], []
         for name, _ in parts:
             self.ignore(f"{name}.input_scale")  # for hardware that quantises x too
-        scale = None if stack else beside(".scale", 1, lambda _: (1,))
-        return Joined(weight, beside(".bias", 0, lambda rows: (*stack, rows)), scale)
+            bias, scale = (self.tensors.get(f"{name}.{it}") for it in ("bias", "scale"))
+            biases.append(bias.name if bias else "")
+            # A longer scale is not the matrix's, and the model's function must ask for it.
+            scales.append(scale.name if scale and scale.shape == (1,) and not stack else "")
+        return Joined(weight, beside(biases, 0), beside(scales, 1, (1,)))
 
 
 class _StandIn(NamedTuple):
