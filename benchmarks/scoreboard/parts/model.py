@@ -1,7 +1,7 @@
 """A whole language model beside llama.cpp's Vulkan back end.
 
-A model is INPUTS/NAME.gguf and its first two layers' shape, INPUTS/NAME-2-layers.gguf. The passes
-of each test are checked against float64 on the second, since the reference is slow.
+A model is INPUTS/NAME.gguf, and INPUTS/NAME-N-layers.gguf has the fewest layers that hold every
+kind. The passes of each test are checked against float64 on the second, since the reference is slow.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ import anygemm as ag
 from anygemm.bench.model import Test, parse_tests, tokens_per_second
 from anygemm.llm.network import Network
 from anygemm.measure.timing import WARM_UP, median_seconds
-from benchmarks import llama_bench, random_qwen3
+from benchmarks import llama_bench, random_weights
 from benchmarks.llama_cpp import LLAMA, fair_peer
 from benchmarks.scoreboard import tables
 from benchmarks.scoreboard.part import OURS, Headline, Options, Part, Reading, Readings
@@ -31,23 +31,20 @@ TESTS, TINY_TESTS = "pp512,tg128,tg128x8@128,pp512@8192", "pp4,tg2,tg2x2@2,pp4@4
 MOST_ERROR = 5e-3
 
 
-def measure_qwen3(options: Options) -> Iterator[Reading]:
-    name, shape = ("tiny", random_qwen3.TINY) if options.tiny else ("8b", random_qwen3.QWEN3_8B)
-    whole, small = files(options, f"qwen3-{name}-Q4_K_M")
-    for path, own in ((whole, shape), (small, shape._replace(layers=2))):
-        if not path.exists():
-            random_qwen3.write(path, own)
-    return measure(whole.stem, options)
+def files(options: Options, model: str) -> list[Path]:
+    """Written if they are not there."""
+    shape, name = random_weights.SHAPES[model], f"{model}{'-tiny' * options.tiny}-Q4_K_M"
+    stems = {name: None, f"{name}-{shape.fewest}-layers": shape.fewest}
+    for stem, layers in stems.items():
+        if not (path := options.inputs / f"{stem}.gguf").exists():
+            random_weights.write(path, shape.architecture, shape.keys(layers, options.tiny))
+    return [options.inputs / f"{stem}.gguf" for stem in stems]
 
 
-def files(options: Options, name: str) -> tuple[Path, Path]:
-    return options.inputs / f"{name}.gguf", options.inputs / f"{name}-2-layers.gguf"
-
-
-def measure(name: str, options: Options) -> Iterator[Reading]:
-    """`--only test=...` may name any test of `anygemm bench --tests`."""
-    whole, small = files(options, name)
-    usual = TINY_TESTS if options.tiny else TESTS
+def measure(model: str, count: int, options: Options) -> Iterator[Reading]:
+    """The first `count` tests. `--only test=...` may name any of `anygemm bench --tests`."""
+    whole, small = files(options, model)
+    usual = ",".join((TINY_TESTS if options.tiny else TESTS).split(",")[:count])
     tests = parse_tests(",".join(options.only.get("test", [usual])))
     context = max(*(test.depth + test.tokens for test in tests), 64)
     new_passes = NewPasses(*(((2,), (2,)) if options.tiny else ((16, 32, 64), (2, 4, 8))))
@@ -191,4 +188,7 @@ def headline(readings: Readings) -> Headline:
     return Headline(work, ", ".join(f"{it:.1f}×" for (it,) in ratios), "llama.cpp Vulkan")
 
 
-PARTS = (Part("model", measure_qwen3, table, headline),)
+PARTS = (
+    Part("model", partial(measure, "qwen3-8b", 4), table, headline),
+    *(Part(it, partial(measure, it, 3), table) for it in list(random_weights.SHAPES)[1:]),
+)

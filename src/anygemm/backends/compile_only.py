@@ -40,6 +40,12 @@ class CompileOnly:
     def allocate(self, nbytes: int) -> Buffer:
         return object()
 
+    def allocate_on_host(self, nbytes: int) -> Buffer:
+        return object()
+
+    def free_bytes(self) -> None:
+        return None
+
     def free(self, buffer: Buffer) -> None:
         pass
 
