@@ -51,9 +51,11 @@ class Outline:
     def trained_context(self) -> int:
         return self.keys.count("context_length")
 
-    @property
-    def is_encoder(self) -> bool:
-        return self.keys.architecture in ENCODERS
+    def require_logits(self) -> None:
+        if self.keys.architecture in ENCODERS:
+            raise ArgumentError(
+                f"A {self.keys.architecture} model has no logits and writes no text. Use `embed`."
+            )
 
     def hidden(self, g: Builder, weights: Source, caches: Caches, tokens: Pass) -> Value:
         net = Blocks(g, self.keys, weights, caches, self.context, tokens)
