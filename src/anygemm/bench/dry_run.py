@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from anygemm.core.errors import ArgumentError, OutOfMemoryError
+from anygemm.core.errors import ArgumentError, FormatError, OutOfMemoryError
 from anygemm.core.op import F32, TensorSpec
-from anygemm.core.ops.attention import PAGE, Attention, TokenRun
+from anygemm.core.ops.attention import Attention, TokenRun
 from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Plan
 from anygemm.core.views import View
@@ -66,22 +66,15 @@ def plan_tensor(tensor: TensorInfo, m: int, setup: Setup) -> Plan[Matmul]:
 
 
 def attention_of(file: GgufFile, m: int, depth: int) -> Attention:
-    """A layer's attention for the last M tokens of a sequence of `depth`, or of M if longer."""
+    """The first layer's attention for the last M tokens of a sequence of `depth`, or of M."""
     # Imported here, so that the other commands start sooner.
-    from anygemm.llm.architecture import read_architecture
-    from anygemm.llm.blocks import attention_op
-    from anygemm.llm.kv_cache import LayerShape, shape_of
+    from anygemm.llm.kv_cache import shape_of
+    from anygemm.llm.outline import ops_without_weights
 
-    model = read_architecture(file)
-    shape, size = shape_of([TokenRun(max(depth - m, 0), m, ())], m), model.head_size
-    shapes: dict[str, tuple[int, ...]] = {"rope": (shape.depth, size)}
-    shapes |= dict.fromkeys("qy", (m, model.heads, size))
-    shapes |= dict.fromkeys("kv", (m, model.kv_heads, size))
-    if "blk.0.attn_q_norm.weight" in file.tensors:
-        shapes |= dict.fromkeys(("q_norm", "k_norm"), (size,))
-    specs = {name: TensorSpec(View.contiguous(it), F32) for name, it in shapes.items()}
-    cache = LayerShape(model.kv_heads, size).spec(-(-shape.depth // PAGE))
-    return attention_op(model, shape, specs | {"cache": cache, "page_table": shape.table_spec})
+    ops = ops_without_weights(file, shape_of([TokenRun(max(depth - m, 0), m, ())], m))
+    if found := next((op for op in ops if isinstance(op, Attention)), None):
+        return found
+    raise FormatError("The model has no layer of attention.")
 
 
 def is_matrix(tensor: TensorInfo) -> bool:

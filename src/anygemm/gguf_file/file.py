@@ -28,7 +28,7 @@ def open_gguf(path: str | os.PathLike[str]) -> "GgufFile":
     """Opens a GGUF file, or a split model by any of its shards. No tensor is read until used."""
     if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
         raise ArgumentError(f"open_gguf takes the path of a .gguf file, and got {path!r:.60}.")
-    return GgufFile(Path(os.fsdecode(path)))
+    return GgufFile(Path(os.path.expanduser(os.fsdecode(path))))
 
 
 def _weight_in(path: str, name: str) -> Weight:

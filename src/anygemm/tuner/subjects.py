@@ -7,7 +7,7 @@ from itertools import product
 from anygemm.bench.dry_run import Setup, attention_of, plan_product
 from anygemm.bench.suite import distinct_matrices, most_rows
 from anygemm.core.caps import Caps
-from anygemm.core.errors import FormatError, KernelError, OutOfMemoryError, SizeError
+from anygemm.core.errors import FormatError, KernelError, MissingTensorError, OutOfMemoryError, SizeError
 from anygemm.core.op import Op, Stored
 from anygemm.formats import FORMATS
 from anygemm.gguf_file import GgufFile
@@ -89,7 +89,7 @@ def of_file(
         try:
             op = attention_of(file, m, depth)
             problems.append((engine_of(setup.device).plan(op).problem, False))
-        except FormatError as error:
+        except (FormatError, MissingTensorError) as error:
             skipped.append(("attention", str(error)))
             break
         except (KernelError, SizeError) as error:
