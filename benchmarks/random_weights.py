@@ -136,7 +136,10 @@ def floats(architecture: str, name: str, shape: tuple[int, ...], rng: np.random.
 def write(path: Path, architecture: str, keys: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial, rng = path.with_suffix(".partial"), np.random.default_rng(0)
-    out, shapes = writer_of(partial, architecture, keys), shapes_of(architecture, keys, keys["vocab_size"])
+    out, shapes = (
+        writer_of(partial, architecture, keys),
+        shapes_of(architecture, keys, keys["vocab_size"]),
+    )
     # Every matrix is a stretch of one pool, the size of the embedding, or repeats it.
     size = prod(shapes["token_embd.weight"]) // 256
     pools = {kind: random_blocks(kind, size, rng) for kind in (Type.Q4_K, Type.Q6_K)}

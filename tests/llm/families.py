@@ -53,7 +53,12 @@ GEMMA4_E = GEMMA4 | {
     "embedding_length_per_layer_input": 32,
     "feed_forward_length": [32, 32, 64, 64],
 }
-GRANITE = {"embedding_scale": 12.0, "residual_scale": 0.5, "attention.scale": 0.1, "logit_scale": 6.0}
+GRANITE = {
+    "embedding_scale": 12.0,
+    "residual_scale": 0.5,
+    "attention.scale": 0.1,
+    "logit_scale": 6.0,
+}
 LONGROPE = {
     "rope.dimension_count": 12,
     "rope.scaling.original_context_length": 16,
@@ -128,7 +133,11 @@ def _attention(name, keys):
 
 
 def _delta_net(_, keys):
-    size, heads, width = keys["ssm.state_size"], keys["ssm.time_step_rank"], keys["embedding_length"]
+    size, heads, width = (
+        keys["ssm.state_size"],
+        keys["ssm.time_step_rank"],
+        keys["embedding_length"],
+    )
     channels = (2 * keys["ssm.group_count"] + heads) * size
     return {
         "attn_qkv": (channels, width),
@@ -181,7 +190,10 @@ def _norms(name, keys):
 
 def _fuse(name, layer):
     merges = [("ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps")]
-    merges += [("attn_qkv_gate", "attn_qkv", "attn_gate"), ("ssm_beta_alpha", "ssm_beta", "ssm_alpha")]
+    merges += [
+        ("attn_qkv_gate", "attn_qkv", "attn_gate"),
+        ("ssm_beta_alpha", "ssm_beta", "ssm_alpha"),
+    ]
     merges += [("attn_qkv", "attn_q", "attn_k", "attn_v")]
     merges += [("ffn_up", "ffn_gate", "ffn_up")] * (name == "phi3")
     for fused, *members in merges:
@@ -211,7 +223,9 @@ def write_family(path, case, keys):
             values = -np.exp(rng.uniform(-4, 0, shape))
         elif "scale" in tensor or ("norm" in tensor and "bias" not in tensor):
             # Gemma 4 has no 1 / √size to tame its scores.
-            values = rng.normal(1, 0.2, shape) * (0.3 if name == "gemma4" and "k_n" in tensor else 1)
+            values = rng.normal(1, 0.2, shape) * (
+                0.3 if name == "gemma4" and "k_n" in tensor else 1
+            )
         elif name == "gpt-oss" and tensor.endswith(("gate_exps.weight", "up_exps.weight")):
             values *= 4  # so that the clamps act
         if len(shape) > 1 and not shape[-1] % 32 and tensor.endswith("weight"):

@@ -64,7 +64,9 @@ class Reference:
     def side_by_side(self, x, block, fused, *names):
         """Of the separate matrices that are there, or else of the fused one."""
         own = names if self.has(block + names[0]) else [fused]
-        return np.concatenate([self.linear(x, block + it) for it in own if self.has(block + it)], -1)
+        return np.concatenate(
+            [self.linear(x, block + it) for it in own if self.has(block + it)], -1
+        )
 
     def norm(self, x, name=None):
         power = np.mean(x * x, -1, keepdims=True) + self.keys["attention.layer_norm_rms_epsilon"]
@@ -222,7 +224,11 @@ class Reference:
 
         for i in range(self.layers):
             x = self.norm(h, f"{(block := f'blk.{i}.')}attn_norm")
-            y = self.delta_net(x, block) if self.has(f"{block}ssm_out") else self.attention(x, i, caches)
+            y = (
+                self.delta_net(x, block)
+                if self.has(f"{block}ssm_out")
+                else self.attention(x, i, caches)
+            )
             h = h + branch(y, f"{block}post_attention_norm")
             h = h + branch(self.feed_forward(h, block), f"{block}post_ffw_norm")
             if size:
@@ -248,7 +254,9 @@ class Reference:
 
     def logits(self, ids, positions=slice(None)):
         table = "output" if self.has("output") else "token_embd"
-        y = self.linear(self.hidden(ids)[..., positions, :], table) / self.keys.get("logit_scale", 1)
+        y = self.linear(self.hidden(ids)[..., positions, :], table) / self.keys.get(
+            "logit_scale", 1
+        )
         cap = self.keys.get("final_logit_softcapping")
         return cap * np.tanh(y / cap) if cap else y
 

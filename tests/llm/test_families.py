@@ -59,7 +59,10 @@ def vector(size, mean=0.0):
     "options",
     [
         {"tensors": {"blk.0.attn_k.bias": vector(32), "blk.0.ffn_down.bias": vector(64)}},
-        {"architecture": "qwen2", "tensors": dict.fromkeys(f"blk.0.attn_{it}.bias" for it in "qkv")},
+        {
+            "architecture": "qwen2",
+            "tensors": dict.fromkeys(f"blk.0.attn_{it}.bias" for it in "qkv"),
+        },
         {
             "tensors": {
                 "blk.0.attn_v.scale": vector(1, 2),
@@ -133,14 +136,14 @@ def test_experts_spill_first_and_the_fit_is_judged_by_what_is_free(tmp_path):
     assert len(said) == 1 and {*held_on_host(network)} > {"token_embd"}
     assert all(it.endswith(("_exps", "embd")) for it in held_on_host(network))
     assert worst_error(network.logits(ids), Reference(path).logits(ids)) < BOUND
-    assert taken.size
+    del taken
 
 
 def test_a_home_path_and_files_that_are_no_models(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("USERPROFILE", str(tmp_path))
     write_model(tmp_path / "m.gguf", layers=1, tensors={"blk.0.ffn_gate.weight": None})
-    with pytest.raises(ag.Error, match="no tensor 'blk.0.ffn_gate.weight', which its"):
+    with pytest.raises(ag.Error, match=r"no tensor 'blk\.0\.ffn_gate\.weight', which its"):
         Model("~/m.gguf", "sim:minimal")
     for architecture, more, message in (
         ("llama", {"general.type": "adapter"}, "LoRA adapter"),

@@ -1,7 +1,7 @@
 """A whole language model beside llama.cpp's Vulkan back end.
 
 A model is INPUTS/NAME.gguf, and INPUTS/NAME-N-layers.gguf has the fewest layers that hold every
-kind. The passes of each test are checked against float64 on the second, since the reference is slow.
+kind. The passes of each test are checked against float64 on the second, as the reference is slow.
 """
 
 import hashlib

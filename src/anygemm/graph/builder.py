@@ -7,6 +7,7 @@ from math import prod
 
 import numpy as np
 
+from anygemm.core.caps import Caps
 from anygemm.core.op import F16, F32, I32, I64, Array, DType, Op, Shape, TensorSpec
 from anygemm.core.ops.elementwise import RowKind
 from anygemm.core.terms import Call, Number, Read, Term, parts, sources

@@ -97,9 +97,7 @@ def project(
     return [layer.g.reshape(it, (x.shape[0], *to)) for it, to in zip(flat, shapes, strict=True)]
 
 
-def attend(
-    layer: Blocks, kind: Attending, q: Value, k: Value, v: Value, **more: Value
-) -> Value:
+def attend(layer: Blocks, kind: Attending, q: Value, k: Value, v: Value, **more: Value) -> Value:
     """Over the layer's cache, which k and v join. `more` may be "sinks" and "gate"."""
     if kind.norms:
         more["k_norm"] = layer.vector("attn_k_norm", q.shape[2])

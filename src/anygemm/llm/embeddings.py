@@ -30,7 +30,12 @@ class Embedder:
     """Nothing outlives a pass, so all layers take turns in one layer's cache."""
 
     def __init__(
-        self, outline: Outline, workspace: Workspace, weights: Weights, chunk: int, precision: str | None
+        self,
+        outline: Outline,
+        workspace: Workspace,
+        weights: Weights,
+        chunk: int,
+        precision: str | None,
     ) -> None:
         self._outline, self._workspace, self._weights = outline, workspace, weights
         self._chunk, self._precision = chunk, precision
@@ -54,7 +59,11 @@ class Embedder:
 
     def _pooling(self) -> Callable[[Array], Array]:
         keys, (first, *others) = self._outline.keys, self._outline.layers
-        if not keys.count("pooling_type", 0) or not isinstance(first, LayerShape) or {*others} - {first}:
+        if (
+            not keys.count("pooling_type", 0)
+            or not isinstance(first, LayerShape)
+            or {*others} - {first}
+        ):
             raise ArgumentError(
                 f"This {keys.architecture} file is not an embedding model: it names no pooling, or "
                 "its layers differ in kind. Use one such as all-MiniLM-L6-v2 or Qwen3-Embedding."
@@ -96,7 +105,10 @@ class Embedder:
         if cache.generation != self._generation or len(self._executables) > _MOST_EXECUTABLES:
             self._executables, self._generation = {}, cache.generation
         if shape not in self._executables:
-            g, first = Builder(self._workspace, precision=self._precision), cache.table_length(shape)
+            g, first = (
+                Builder(self._workspace, precision=self._precision),
+                cache.table_length(shape),
+            )
             feed, last = g.input("pass", (first + 2 * shape.tokens,), I32), first + shape.tokens
             table, ids, positions = (
                 g.slice(feed, 0, it) for it in (slice(first), slice(first, last), slice(last, None))

@@ -48,9 +48,7 @@ def routed(
         scales = layer.filled(times, experts)
     layer.g.label = "experts"
     *firsts, last = (Stack(it.weight, it.bias) for it in (*gate_up, down))
-    return routed_feed_forward(
-        layer.g, x, logits, used, firsts, last, activation, scales, residual
-    )
+    return routed_feed_forward(layer.g, x, logits, used, firsts, last, activation, scales, residual)
 
 
 def _shared_expert(layer: Blocks, x: Value) -> Value:

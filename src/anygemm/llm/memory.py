@@ -1,6 +1,7 @@
 """How much a model needs, and what of it stays in the host's memory."""
 
 from anygemm.core.errors import OutOfMemoryError, SizeError, warn_caller
+from anygemm.core.ops.attention import CacheFormat
 from anygemm.llm.kv_cache import Layer, LayerShape, layer_bytes
 from anygemm.llm.outline import Outline
 from anygemm.llm.weights import Names
@@ -15,7 +16,7 @@ _MOST_SPARE = 768 << 20  # for scratch, a slab's second copy while it is repacke
 class Budget:
     """Judged by what is free before the model loads. It raises if one sequence cannot fit."""
 
-    def __init__(self, outline: Outline, engine: Engine, cache_format: str = "f16") -> None:
+    def __init__(self, outline: Outline, engine: Engine, cache_format: CacheFormat = "f16") -> None:
         self._outline, self._caps = outline, engine.caps
         self._free = engine.free_bytes()
         self.layers: list[Layer] = [
@@ -49,7 +50,8 @@ class Budget:
             raise OutOfMemoryError(
                 f"The model needs {_size(total)}, and {caps.name} has {_size(self._free)} free: "
                 f"{_size(self.weight_bytes - held)} of weights"
-                + f" beside {_size(held)} on the host" * bool(held)
+                + f" beside {_size(held)} on the host"
+                * bool(held)
                 + f", {_size(sum(caches))} of cache for {wanted}, and {_size(self._working)} to "
                 "work in. Use a shorter `context`, fewer sequences or a smaller format."
             )

@@ -3,7 +3,7 @@
 import os
 import secrets
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -18,6 +18,7 @@ from anygemm.llm.answers import Answer, stop_strings, whole_texts
 from anygemm.llm.chat import ChatTemplate, Messages, check_messages
 from anygemm.llm.grammar import Grammars
 from anygemm.llm.network import Logits, Network, token_ids
+from anygemm.llm.outline import require_family
 from anygemm.llm.request import Drafter, Request
 from anygemm.llm.sampling import Sampling, check_count
 from anygemm.llm.scheduler import Scheduler
@@ -53,7 +54,8 @@ class Model(Reopens):
         self._tokenizer: Tokenizer | None = None
         self._template: ChatTemplate | None = None
         with open_gguf(path) as file:
-            # Text comes first, so that a refusal costs no upload.
+            require_family(file.metadata)  # or else its tokeniser would be blamed
+            # Text comes next, so that a refusal costs no upload.
             if has_vocabulary(file.metadata):
                 self._tokenizer = Tokenizer(Vocabulary(file.metadata))
                 source = file.metadata.get("tokenizer.chat_template")
@@ -101,6 +103,13 @@ class Model(Reopens):
         """float32 [len(ids), vocabulary]; row i scores the token that follows `ids[: i + 1]`."""
         return self._scheduler.logits(ids)
 
+    def embed(self, texts: Sequence[str | ArrayLike]) -> NDArray[np.float32]:
+        """float32 [len(texts), width]: unit vectors, pooled as the file says. A text may be ids."""
+        if isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Collection):
+            raise ArgumentError(f"embed takes a list of texts, and got {texts!r:.60}.")
+        ids = [self.tokenize(it) if isinstance(it, str) else it for it in texts]
+        return self._scheduler.network.embed(ids)
+
     def generate(
         self,
         prompt: Prompt,
@@ -125,6 +134,7 @@ class Model(Reopens):
         Arguments are checked at once; the device works only as the text is read.
         """
         network, tokenizer = self._scheduler.network, self._require_tokenizer()
+        network.model.require_logits()
         penalties = repeat_penalty, presence_penalty, frequency_penalty
         sampling = Sampling(temperature, top_k, top_p, min_p, *penalties, logit_bias, logprobs)
         vocabulary, stop = tokenizer.vocabulary, stop_strings(stop)

@@ -19,11 +19,11 @@ from anygemm.graph.builder import Builder
 from anygemm.graph.executable import Executable
 from anygemm.graph.memory import Workspace
 from anygemm.graph.values import Value
-from anygemm.llm.architecture import read_architecture
-from anygemm.llm.blocks import Blocks, Pass
+from anygemm.llm.blocks import Pass
+from anygemm.llm.embeddings import Embedder
 from anygemm.llm.kv_cache import KvCache, Run
 from anygemm.llm.memory import Budget
-from anygemm.llm.models import MODELS
+from anygemm.llm.outline import read_outline
 from anygemm.llm.passes import MOST_CHECKED, Passes
 from anygemm.llm.sampling import Sampler
 from anygemm.llm.weights import Weights
@@ -35,7 +35,6 @@ from anygemm.runtime import discovery
 from anygemm.runtime.device import Device
 from anygemm.runtime.internals import engine_of
 
-_USUAL_CONTEXT = 4096
 _MOST_EXECUTABLES = 48
 
 Logits = NDArray[np.float32]
@@ -48,7 +47,7 @@ class _Loaded(NamedTuple):
     workspace: Workspace
     weights: Weights
     cache: KvCache
-    rope: NDArray[np.float32]
+    embedder: Embedder
 
 
 class Network:
@@ -63,14 +62,12 @@ class Network:
         precision: str | None = None,
     ) -> None:
         require_one_of("precision", precision, ("f32", "f16", "int8"))
-        self.model = model = read_architecture(file)
-        self.vocabulary, self.context = model.vocabulary, _context(context, model.trained_context)
+        self.model = model = read_outline(file, context)
+        self.vocabulary, self.context = model.vocabulary, model.context
         self.device = discovery.device(device)
         self._engine = engine = engine_of(self.device)
-        total = sum(info.nbytes for info in file.tensors.values())
-        model.require_window(self.context)
-        self._budget = Budget(model, self.context, total, engine.caps)
-        self._budget.require_room(1)
+        self._budget = Budget(model, engine)
+        total = self._budget.weight_bytes
         calibrate_once(self.device, progress)
         self._precision = precision or model_precision(engine.caps)
 
@@ -86,14 +83,9 @@ class Network:
         self._generation = 0  # of the cache, when those were made
         workspace, cache = Workspace(engine), KvCache(engine, self._budget.layers)
         with Progress("Loading the model", total, progress) as shown:
-            weights = Weights(file, self.device, workspace, shown.add)
-            divisors = (
-                weights.vector("rope_freqs.weight")
-                if "rope_freqs.weight" in weights.names
-                else None
-            )
-            rope = workspace.keep(model.rope_table(self.context, divisors))
-            self._loaded: _Loaded | None = _Loaded(workspace, weights, cache, rope)
+            weights = Weights(file, self.device, workspace, shown.add, self._budget.on_host)
+            embedder = Embedder(model, workspace, weights, self._budget.chunk, self._precision)
+            self._loaded: _Loaded | None = _Loaded(workspace, weights, cache, embedder)
             # Building the largest pass loads every weight, and shows what buffers all can share.
             chunk = self._budget.chunk
             g, logits = self._built(PassShape(chunk, 1, 0, self.context), self._budget.logit_rows)
@@ -199,6 +191,16 @@ class Network:
                 self._run(tokens[part], runs[part], rows[part])
             return rows
 
+    def embed(self, texts: Sequence[ArrayLike]) -> NDArray[np.float32]:
+        with self._lock:
+            embedder, checked = self._open().embedder, []
+            for number, ids in enumerate(texts):
+                try:
+                    checked.append(self._checked(ids, 0))
+                except (ArgumentError, IndexingError, SizeError) as error:
+                    raise type(error)(f"Text {number} cannot be embedded. {error}") from None
+            return embedder.embed(checked)
+
     def last_pass(self) -> Executable:
         return next(reversed(self._executables.values()))
 
@@ -269,6 +271,7 @@ class Network:
             self._executables, self._generation = {}, generation
         executable = self._executables.pop((shape, wanted), None)
         if executable is None:
+            self.model.require_logits()
             g, logits = self._built(shape, wanted)
             executable = g.compile({"logits": logits})
         self._executables[shape, wanted] = executable
@@ -278,14 +281,14 @@ class Network:
 
     def _built(self, shape: PassShape, wanted: int) -> tuple[Builder, Value]:
         """A pass's numbers are one input, since each upload costs the host some microseconds."""
-        workspace, weights, cache, rope = self._open()
+        workspace, weights, cache, _ = self._open()
         g, first = Builder(workspace, precision=self._precision), cache.table_length(shape)
         feed, last = g.input("pass", (first + shape.tokens + wanted,), I32), first + shape.tokens
         page_table, ids, rows = (
             g.slice(feed, 0, it) for it in (slice(first), slice(first, last), slice(last, None))
         )
         tokens = Pass(shape, ids, page_table, rows if wanted else None)
-        return g, MODELS[self.model.name](Blocks(g, self.model, weights, cache, rope, tokens))
+        return g, self.model.logits(g, weights, cache, tokens)
 
 
 def _feed(
@@ -295,19 +298,6 @@ def _feed(
     feed[: len(table)], feed[len(table) :][: len(ids)] = table, ids
     feed[len(feed) - rows :][: len(wanted)] = wanted
     return feed
-
-
-def _context(context: Any, trained: int) -> int:
-    if context is None:
-        return min(trained, _USUAL_CONTEXT)
-    if isinstance(context, bool) or not isinstance(context, int | np.integer) or context < 1:
-        raise ArgumentError(f"context must be a positive number of tokens, not {context!r:.60}.")
-    if context > trained:
-        raise ArgumentError(
-            f"context is {context:,}, and the model was trained on {trained:,} tokens. "
-            "Past that its answers fall apart, so ask for no more."
-        )
-    return int(context)
 
 
 def token_ids(ids: ArrayLike, vocabulary: int) -> NDArray[np.int32]:

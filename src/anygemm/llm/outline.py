@@ -78,7 +78,7 @@ def caches_in(g: Builder, cache: KvCache, tokens: Pass) -> Caches:
 
 def read_outline(header: Header, context: int | None = None) -> Outline:
     """Raises for any model that would not be run exactly as its file describes it."""
-    keys = _keys(header.metadata)
+    keys = require_family(header.metadata)
     context = _context(context, keys.count("context_length"))
     trace = _DryTrace(header, keys, context, PassShape(_TRACED, 1, 0, context))
     g, inventory = trace.net.g, trace.inventory
@@ -109,7 +109,7 @@ def read_outline(header: Header, context: int | None = None) -> Outline:
 
 def ops_without_weights(header: Header, shape: PassShape) -> list[Op]:
     """Those of a pass of any depth, in order."""
-    trace = _DryTrace(header, _keys(header.metadata), shape.depth, shape)
+    trace = _DryTrace(header, require_family(header.metadata), shape.depth, shape)
     steps = trace.net.g.steps({"hidden": trace.hidden})
     bare = (step for step in steps if step.kind == "op" and not getattr(step, "weight", None))
     return [job.op for step in bare for job in step.jobs(_NO_DEVICE)]
@@ -144,7 +144,7 @@ def _head(net: Blocks, hidden: Value) -> Value:
     return logits
 
 
-def _keys(metadata: Mapping[str, Any]) -> Keys:
+def require_family(metadata: Mapping[str, Any]) -> Keys:
     name, kind = metadata.get("general.architecture"), metadata.get("general.type")
     if isinstance(kind, str) and kind in _NOT_MODELS:
         raise UnsupportedModelError(f"The file is not a model, but {_NOT_MODELS[kind]}.")

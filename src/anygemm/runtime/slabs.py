@@ -10,14 +10,17 @@ from anygemm.runtime.binder import Binder
 from anygemm.runtime.pool import Allocation
 
 
-def upload_slab(binder: Binder, packing: Packing, raw: NDArray[np.uint8], k: int) -> Allocation:
+def upload_slab(
+    binder: Binder, packing: Packing, raw: NDArray[np.uint8], k: int, on_host: bool = False
+) -> Allocation:
     """`raw` is [rows, bytes], or the same slab of each matrix of a bank: [count, rows, bytes]."""
     raw = raw if raw.ndim > 2 else raw[None]
     count, rows, _ = raw.shape
     pitch, caps = packing.pitch(rows, k), binder.caps
     step = min(max(MOST_SLAB_BYTES // pitch, 1), caps.max_grid)
     with binder:
-        memory = {"w": binder.pool.take(packing.bank_bytes(count, rows, k))}
+        take = binder.pool.take_on_host if on_host else binder.pool.take
+        memory = {"w": take(packing.bank_bytes(count, rows, k))}
         buffer, codebook = memory["w"].buffer, packing.format.codebook
         for first in range(0, count, step):
             own = range(count)[first : first + step]

@@ -28,7 +28,12 @@ class Weight(Reopens):
     __array_ufunc__ = None  # `array @ weight` then comes to `__rmatmul__`
 
     def __init__(
-        self, device: Device, engine: Engine, stored: Stored, raw: NDArray[np.uint8]
+        self,
+        device: Device,
+        engine: Engine,
+        stored: Stored,
+        raw: NDArray[np.uint8],
+        on_host: bool = False,
     ) -> None:
         """Upload `raw`, of shape [..., n, row bytes], slab by slab."""
         self._device, self._engine, self._stored = device, engine, stored
@@ -38,7 +43,9 @@ class Weight(Reopens):
         matrices, banks = raw.reshape(prod(self._batch), *raw.shape[-2:]), []
         for own in _ranges(stored.banks if self._batch else (1,)):
             parts = (matrices[own, rows] for rows in _ranges(stored.slabs))
-            banks.append([upload_slab(engine, self._packing, it, stored.k) for it in parts])
+            banks.append(
+                [upload_slab(engine, self._packing, it, stored.k, on_host) for it in parts]
+            )
         # The buffers of the whole, and those of each matrix of a stack.
         self._slabs: dict[tuple[int, ...], dict[str, Allocation]] = {(): _named(chain(*banks))}
         holders = chain(*map(repeat, map(_named, banks), stored.banks))
@@ -110,6 +117,7 @@ def uploaded(
     k: int,
     device: Device | str | None = None,
     layout: str | None = None,
+    on_host: bool = False,
 ) -> Weight:
     """From [..., n, row bytes], which the caller has checked."""
     target = discovery.device(device)
@@ -118,4 +126,4 @@ def uploaded(
     stored = plan_storage(FORMATS[format], raw.shape[-2], k, layout, engine.caps, engine.table)
     if raw.ndim > 2:
         stored = in_banks(stored, prod(raw.shape[:-2]), engine.caps)
-    return Weight(target, engine, stored, raw)
+    return Weight(target, engine, stored, raw, on_host)

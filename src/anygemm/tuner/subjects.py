@@ -7,7 +7,13 @@ from itertools import product
 from anygemm.bench.dry_run import Setup, attention_of, plan_product
 from anygemm.bench.suite import distinct_matrices, most_rows
 from anygemm.core.caps import Caps
-from anygemm.core.errors import FormatError, KernelError, MissingTensorError, OutOfMemoryError, SizeError
+from anygemm.core.errors import (
+    FormatError,
+    KernelError,
+    MissingTensorError,
+    OutOfMemoryError,
+    SizeError,
+)
 from anygemm.core.op import Op, Stored
 from anygemm.formats import FORMATS
 from anygemm.gguf_file import GgufFile

@@ -7,8 +7,10 @@ from anygemm.llm.blocks import Blocks
 
 def forward(net: Blocks) -> Value:
     g, keys, width = net.g, net.keys, net.width
-    places = net.embedding("position_embd", width, net.tokens.positions, keys.count("context_length"))
-    h = g.add(net.embedding("token_embd", width), places)
+    places = net.embedding(
+        "position_embd", width, net.tokens.positions, keys.count("context_length")
+    )
+    h: Value = g.add(net.embedding("token_embd", width), places)
     if net.has("token_types"):
         h = g.add(h, net.vector("token_types", net.rows_of("token_types"), width)[0])
     h = net.layer_norm(h, "token_embd_norm")

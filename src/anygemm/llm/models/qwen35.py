@@ -23,4 +23,6 @@ def attention(layer: Blocks, x: Value) -> Value:
     heads = Heads.read(layer)
     both, k, v = project(layer, x, heads, q_size=2 * heads.size)
     q, gate = (layer.g.slice(both, 2, it) for it in (slice(heads.size), slice(heads.size, None)))
-    return attend(layer, Attending(read_rotation(layer, heads.size), norms="qk"), q, k, v, gate=gate)
+    return attend(
+        layer, Attending(read_rotation(layer, heads.size), norms="qk"), q, k, v, gate=gate
+    )

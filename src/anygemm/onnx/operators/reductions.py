@@ -8,10 +8,8 @@ import numpy as np
 
 from anygemm.core.op import BOOL, F32, I32, Array
 from anygemm.core.ops.elementwise import RowKind
-from anygemm.core.terms import Read
 from anygemm.graph.builder import Builder, foldable
-from anygemm.graph.steps import RowsStep
-from anygemm.graph.values import Lazy, Placed, Value
+from anygemm.graph.values import Value
 from anygemm.onnx.graph import Node
 from anygemm.onnx.operators.base import (
     Operator,
