@@ -233,7 +233,7 @@ def test_what_will_not_fit_is_said_beforehand(load):
         ([[1]], 0, "one or more integers"),
         ([3, 80], 0, r"ids\[1\] is 80"),
         ([1] * 9, 0, "9 tokens, and the context holds 8"),
-        ([1], 1, "does not hold 1 positions"),
+        ([1], 1, "cannot go on from 1 positions"),
     ],
 )
 def test_bad_tokens(load, ids, start, message):
