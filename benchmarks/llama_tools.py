@@ -1,4 +1,4 @@
-"""Token ids and perplexities from llama.cpp's programs, on the CPU."""
+"""Token ids, perplexities and embeddings from llama.cpp's programs, on the CPU."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 class LlamaTools:
-    """`folder` holds llama-tokenize and llama-perplexity."""
+    """`folder` holds llama-tokenize, llama-perplexity and llama-embedding."""
 
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder)
@@ -27,6 +27,10 @@ class LlamaTools:
         if found is None:
             raise SystemExit(f"llama-perplexity gave no result:\n{done.stderr[-1000:]}")
         return float(found[1])
+
+    def embeddings(self, model: Path, lines: list[str]) -> list[list[float]]:
+        flags = "--embd-output-format", "array", "-ngl", 0
+        return json.loads(self._read("llama-embedding", model, "\n".join(lines), *flags).stdout)
 
     def _read(self, program: str, model: Path, text: str, *flags: object):
         with tempfile.TemporaryDirectory() as folder:

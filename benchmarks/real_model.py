@@ -3,13 +3,16 @@
 python -m benchmarks.real_model LLAMA_CPP/bin FILE.gguf...
 
 The text is the part of Python's language reference that comes with the interpreter, unless --text
-names another.
+names another. An embedding model's vectors for the text's first paragraphs are compared instead.
 """
 
 import argparse
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import numpy as np
+
+import anygemm as ag
 from anygemm.llm import Model
 from benchmarks.llama_tools import LlamaTools
 from tests.llm import anchors
@@ -26,6 +29,15 @@ def chat(model: Model) -> None:
         print(f"  {question} {answer!r}", flush=True)
 
 
+def embeddings_agree(tools: LlamaTools, path: Path, text: str) -> bool:
+    lines = [" ".join(it.split()[:150]) for it in text.split("\n\n")[:24] if it.strip()]
+    with Model(path) as model:
+        cosine = (model.embed(lines) * np.array(tools.embeddings(path, lines))).sum(1).min()
+        print(f"{path.name} on {model.device.name}")
+    print(f"  {len(lines)} texts, least cosine {cosine:.6f}")
+    return cosine >= 0.9999
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("llama_cpp", help="the folder of llama.cpp's programs")
@@ -38,6 +50,11 @@ def main() -> None:
     tools, agree = LlamaTools(args.llama_cpp), True
     print(f"llama.cpp {tools.version()}; {args.windows} windows of {args.window} tokens")
     for path in args.files:
+        with ag.open_gguf(path) as file:
+            embeds = any(key.endswith(".pooling_type") for key in file.metadata)
+        if embeds:
+            agree &= embeddings_agree(tools, path, text)
+            continue
         theirs = tools.perplexity(path, text, args.window, args.windows)
         ids = tools.tokenize(path, anchors.TEXT + text)
         with Model(path, context=max(args.window, 256)) as model:
@@ -50,7 +67,7 @@ def main() -> None:
             if model.chat_template:
                 chat(model)
     if not agree:
-        raise SystemExit("the ids differ from llama.cpp's, or a perplexity is over 1% from it")
+        raise SystemExit("ids, a perplexity by over 1% or an embedding differ from llama.cpp's")
 
 
 if __name__ == "__main__":

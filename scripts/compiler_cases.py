@@ -16,10 +16,10 @@ from anygemm.formats import FORMATS
 from anygemm.graph.builder import Builder
 from anygemm.graph.experts import Stack, routed_feed_forward
 from anygemm.graph.memory import Workspace
-from anygemm.llm.models import MODELS
 from anygemm.llm.network import Network
 from anygemm.runtime.internals import engine_of
 from tests.delta_net_oracle import Layer
+from tests.llm.families import CASES, write_family
 from tests.llm.models import write_model
 
 Case = Callable[[ag.Device], object]
@@ -56,7 +56,11 @@ def model(device: ag.Device, architecture: str) -> None:
     """A prompt, a token, and a step of several sequences, deep enough that attention is split."""
     sizes = {"layers": 1, "width": 512, "hidden": 512, "heads": 8, "kv_heads": 2, "head": 128}
     with tempfile.TemporaryDirectory() as folder:
-        path = write_model(Path(folder, "model.gguf"), architecture, "Q4_K", context=4096, **sizes)
+        path = Path(folder, "model.gguf")
+        if architecture in CASES:
+            write_family(path, architecture, CASES[architecture] | {"context_length": 4096})
+        else:
+            write_model(path, architecture, "Q4_K", context=4096, **sizes)
         with ag.open_gguf(path) as file:
             network = Network(file, device, progress=False)
             network.prompt(np.zeros(2048, int))
@@ -101,5 +105,7 @@ def cases() -> dict[str, Case]:
     found["convolution depthwise"] = partial(convolution, dtype="float32", groups=128)
     found["delta-net"] = delta_net
     found |= {f"experts M={m}": partial(experts, m=m) for m in (1, 8, 128)}
-    found |= {f"model {name}": partial(model, architecture=name) for name in MODELS}
+    # The other families have no kernel that these lack.
+    for name in ("llama", "qwen2", "qwen3", "qwen35moe fused", "gemma4", "gpt-oss", "mistral3"):
+        found[f"model {name.split()[0]}"] = partial(model, architecture=name)
     return found
