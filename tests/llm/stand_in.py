@@ -65,12 +65,17 @@ class StandIn:
         places = [(run.slot, run.start + at) for run in runs for at in range(run.tokens)]
         logits = np.stack([self._take(id, *it) for id, it in zip(ids, places, strict=True)])
         asked = draws(wanted)
+        if meanwhile:
+            meanwhile()
         words, spec = packed(asked), TensorSpec(View.contiguous(logits.shape), F32)
         op = Sample(spec, len(asked), len(words))
         return op.reference({"logits": logits.astype(float), "draws": words})["y"]
 
     def logits(self, ids):
         return np.stack([self._take(id, 0, place) for place, id in enumerate(ids)])
+
+    def prepare(self, sequences):
+        pass
 
     def close(self):
         self.closed = True

@@ -116,8 +116,9 @@ class Network:
             self._passes = replace(self._passes, sequences=sequences)
             passes = self._passes.all()
             self._most_executables = _MOST_EXECUTABLES + len(passes)
-            for recorded in passes:
-                self._executable(*recorded)
+            for shape, rows in passes:  # each runs on padding, since a driver may compile late
+                _, table = self.cache.place([], shape.tokens, shape)
+                self._executable(shape, rows).start({"pass": _feed(table, shape, [], [], rows)})
             # The largest draw, and the copy of a page that is shared.
             most = [Draw(0, 0)] * max(sequences, min(MOST_CHECKED, self.logit_rows))
             try:
