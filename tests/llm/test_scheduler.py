@@ -186,6 +186,13 @@ def test_drafts_leave_the_distribution_as_it_was(load, networks, tmp_path, draft
     assert texts[0] == text(model, seed=0, **options | {"speculate": "off"})
 
 
+def test_a_draft_model_has_the_same_vocabulary(load, networks, tmp_path):
+    (model, _), _ = load(), load(vocabulary=sentencepiece())
+    with pytest.raises(ag.Error, match="vocabularies differ"):
+        model.generate("Q", speculate=tmp_path / "1.gguf")
+    assert len(networks) == 2
+
+
 def test_drafting_backs_off(load):
     model, network = load()
     list(model.generate("Q", max_tokens=200))

@@ -2,4 +2,6 @@
 
 from benchmarks.scoreboard.parts import dense, host, model, onnx, products, speculation
 
-PARTS = {part.name: part for it in (model, products, dense, onnx, host, speculation) for part in it.PARTS}
+PARTS = {
+    part.name: part for it in (model, products, dense, onnx, host, speculation) for part in it.PARTS
+}

@@ -22,7 +22,7 @@ from anygemm.llm.outline import require_family
 from anygemm.llm.request import Drafter, Request
 from anygemm.llm.sampling import Sampling, check_count
 from anygemm.llm.scheduler import Scheduler
-from anygemm.llm.speculation import ModelDrafter, NgramDrafter, PassCost, drafting_cost
+from anygemm.llm.speculation import ModelDrafter, NgramDrafter, PassCost
 from anygemm.llm.tokenizer import Tokenizer
 from anygemm.llm.vocabulary import Vocabulary, has_vocabulary
 from anygemm.runtime.device import Device
@@ -30,6 +30,8 @@ from anygemm.runtime.recipes import Recipe, Reopens
 
 Prompt = str | Messages | Sequence[int] | NDArray[np.integer]
 Speculate = str | os.PathLike[str]
+
+_MOST_PADDING = 128  # tokens, by which the vocabularies of one family differ
 
 
 class Model(Reopens):
@@ -241,16 +243,17 @@ class Model(Reopens):
             if (path := os.fsdecode(speculate)) not in self._drafts:
                 self._drafts[path] = self._load_draft(path)
         draft = self._drafts[path].scheduler
-        return ModelDrafter(PassCost.on(network.caps), draft, drafting_cost(draft.network, network))
+        return ModelDrafter(network, draft)
 
     def _load_draft(self, path: str) -> "Model":
         path = os.fsdecode(hub.download(path)) if path.startswith(hub.PREFIX) else path
         with open_gguf(path) as file:
-            tokens = file.metadata.get("tokenizer.ggml.tokens")
+            tokens = file.metadata.get("tokenizer.ggml.tokens", [])
             trained = file.metadata.get(
                 f"{file.metadata.get('general.architecture')}.context_length"
             )
-        if tokens != self._require_tokenizer().vocabulary.tokens:
+        own = self._require_tokenizer().vocabulary.tokens
+        if abs(len(tokens) - len(own)) > _MOST_PADDING or tokens[: len(own)] != own[: len(tokens)]:
             raise ArgumentError(
                 f"{path} cannot draft for {self._path}, since their vocabularies differ. Use a "
                 "smaller model of the same family."

@@ -5,6 +5,7 @@ never by the clock, so a seed repeats its passes as well as its answer.
 """
 
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
 from anygemm.core.caps import Caps
@@ -113,8 +114,10 @@ class NgramDrafter:
 class ModelDrafter:
     """A smaller model's answer. It draws with the same noise, so the two agree often."""
 
-    def __init__(self, cost: PassCost, model: Scheduler, drafting: float) -> None:
-        self._cost, self._model, self._drafting = cost, model, drafting
+    def __init__(self, network: Network, model: Scheduler) -> None:
+        self._cost, self._model = PassCost.on(network.caps), model
+        self._drafting = _step_ratio(model.network, network)
+        self._known = min(network.vocabulary, model.network.vocabulary)  # one may be padded more
         self._score, self._guess = _Score(_MODEL_ODDS), _Guess(0, [], [])
 
     def __call__(self, request: Request, most: int, sequences: int) -> list[int]:
@@ -123,7 +126,7 @@ class ModelDrafter:
         score.fade()
         most = min(most, self._model.network.context + 1 - len(ids))
         count = self._cost.best_count([score.odds] * most, sequences, self._drafting)
-        guessed = self._answer(request, count) if count else []
+        guessed = self._answer(request, count) if count and max(ids) < self._known else []
         self._guess = _Guess(len(ids), guessed, [score] * count)
         return guessed
 
@@ -137,10 +140,10 @@ class ModelDrafter:
             own.is_cancelled = True
         if own.error:
             raise own.error
-        return own.ids[len(request.ids) :]
+        return list(takewhile(lambda id: id < self._known, own.ids[len(request.ids) :]))
 
 
-def drafting_cost(draft: Network, model: Network) -> float:
+def _step_ratio(draft: Network, model: Network) -> float:
     """A step of the one over a step of the other. A third of a GPU's goes on dispatches."""
     by_bytes, by_tensors = draft.weight_bytes / model.weight_bytes, draft.tensors / model.tensors
     return by_bytes if model.caps.kind == "cpu" else (2 * by_bytes + by_tensors) / 3
