@@ -10,7 +10,11 @@ import anygemm as ag
 from anygemm.llm import Model, speculation
 from anygemm.llm.kv_cache import Run
 from anygemm.llm.passes import Passes
+from anygemm.llm.request import Request
+from anygemm.llm.sampling import Sampling
 from tests.llm.anchors import write_anchor
+from tests.llm.families import CASES, write_family
+from tests.llm.reference import Reference
 from tests.llm.stand_in import babble, says
 from tests.llm.test_model import expected, load, networks  # noqa: F401
 from tests.llm.vocabularies import byte_level, sentencepiece
@@ -251,3 +255,26 @@ def test_on_a_device(tmp_path, monkeypatch):
             row = row - np.log(np.exp(row).sum())
             assert list(found.top) == np.argsort(-row)[:2].tolist()
             assert found.logprob == pytest.approx(row[found.id], abs=0.02)
+
+
+@pytest.mark.parametrize("case", ["qwen35", "gemma3"])
+def test_drafts_are_taken_back_from_recurrent_and_sliding_layers(tmp_path, case):
+    path = write_family(tmp_path / "m.gguf", case, CASES[case])
+    reference, scheduler = Reference(path), Model(path, "sim:nvidia").scheduler
+    ids = np.random.default_rng(0).integers(80, size=20).tolist()
+    for _ in range(9):
+        ids.append(int(reference.logits(ids)[-1].argmax()))
+    rights = iter([1, 0, 2, 0, 0])
+
+    def drafter(request, most, sequences):
+        right = next(rights)
+        return [id ^ (at >= right) for at, id in enumerate(ids[len(request.ids) :][: min(most, 2)])]
+
+    request = Request(ids[:20], Sampling(0, logprobs=0), 0, len(ids), drafter=drafter)
+    scheduler.submit(request)
+    scheduler.advance(request, len(ids))
+    assert (request.error, request.ids, request.accepted) == (None, ids, 3)
+    wanted = -np.log(
+        np.exp((rows := reference.logits(ids)[19:-1]).T - rows.max(axis=1)).sum(axis=0)
+    )
+    np.testing.assert_allclose([it.logprob for it in request.logprobs], wanted, atol=0.02)

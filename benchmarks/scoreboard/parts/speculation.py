@@ -13,7 +13,6 @@ from anygemm.core.ops.sample import Draw
 from anygemm.llm import Model
 from anygemm.llm.kv_cache import Run
 from anygemm.measure.timing import WARM_UP, median_seconds
-from benchmarks import random_qwen3
 from benchmarks.scoreboard import tables
 from benchmarks.scoreboard.part import OURS, Options, Part, Reading, Readings
 from benchmarks.scoreboard.parts.model import files, load
@@ -109,10 +108,7 @@ def gain_table(readings: Readings) -> str:
 
 def measure_checking(options: Options) -> Iterator[Reading]:
     """A pass after 250 tokens, with a draw for each of its own."""
-    name, shape = ("tiny", random_qwen3.TINY) if options.tiny else ("8b", random_qwen3.QWEN3_8B)
-    path, _ = files(options, f"qwen3-{name}-Q4_K_M")
-    if not path.exists():
-        random_qwen3.write(path, shape)
+    path, _ = files(options, "qwen3-8b")
     depth, counts = (4, (0, 3)) if options.tiny else (250, (0, 3, 7, 8, 15))
     network = load(path, depth + 16)
     network.prompt(range(depth))

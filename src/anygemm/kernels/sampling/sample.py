@@ -34,6 +34,7 @@ from anygemm.lang import (
 
 _ROUNDS = 128  # of a search that takes 2 ln(vocabulary) on average, and usually far fewer
 _FAN_IN = 8
+_FEW = 5
 _NONE = 0xFFFFFFFF
 
 
@@ -126,12 +127,14 @@ class _Row:
         high, high_id = Var(self.top), Var(typed(0, u32))  # with fewer
         above = Var(self.draw.vocabulary)
 
-        def at_random(score: Value, id: Value) -> Value:
-            is_settled = _Edge(high.value, high_id.value).is_under(score, id)
-            return select(is_settled, lowest, (mixed(id) >> 8).to(f32))
+        def as_pivot(score: Value, id: Value) -> Value:
+            """The least likely token, if the bound is almost right, and else one at random."""
+            is_near = (attempt < _FEW) & (attempt.eq(0) | (above.value - k < _FEW))
+            rating = select(is_near, -score, (mixed(id) >> 8).to(f32))
+            return select(_Edge(high.value, high_id.value).is_under(score, id), lowest, rating)
 
-        with loop(0, _ROUNDS), when(above.value > k):
-            between = self._survey(_Edge(low.value, low_id.value), at_random)
+        with loop(0, _ROUNDS) as attempt, when(above.value > k):
+            between = self._survey(_Edge(low.value, low_id.value), as_pivot)
             above.value = between.tokens
             with when(between.tokens > k):
                 pivot = _Edge(self._score(between.id), between.id + 1)
