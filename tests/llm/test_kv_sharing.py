@@ -138,3 +138,12 @@ def test_a_final_reservation_takes_what_was_said_and_never_grows():
     assert cache.fits([(1, 0, 1), (0, 0, 1)])
     shape = PassShape(8, 2, 4, 512)
     assert len(cache.place([], 8, shape)[1]) == cache.table_length(shape)
+
+
+def test_snapshots_give_way_when_the_cache_cannot_grow():
+    state = Recurrent(1, 64, 2)
+    engine = engine_of(simulated("minimal", max_binding_bytes=2 * state.page_bytes))
+    cache = KvCache(engine, [state])
+    for start in (0, 10):
+        cache.place([Run(0, start, 10, snapshot=start + 5)], 10)
+    assert [cache.reusable(0, it) for it in (7, 17)] == [0, 15]

@@ -112,7 +112,7 @@ class KvCache:
 
     def fits(self, runs: Runs) -> bool:
         """Whether `place` would do without growing."""
-        return self._is_within(self._tried(_as_runs(runs))[0])
+        return self._is_within(self._tried(_as_runs(runs), self._is_reserved)[0])
 
     def place(
         self, runs: Runs, tokens: int, shape: PassShape | None = None
@@ -125,11 +125,7 @@ class KvCache:
         own = _as_runs(runs)
         if sum(run.tokens for run in own) > tokens:
             raise ArgumentError(f"A pass of {tokens} tokens cannot hold the runs {runs}.")
-        ledger, (full, sliding, states, copies) = self._tried(own)
-        if self._is_final and not self._is_within(ledger):
-            raise SizeError("The cache is full. Let a sequence end, or reserve more.")
-        for kind in self._kinds:
-            self._pools[kind].grow(len(ledger.holders[kind].counts))
+        ledger, (full, sliding, states, copies) = self._with_room(own)
         self._ledger = ledger
         try:
             for kind, source, target in copies:
@@ -147,7 +143,20 @@ class KvCache:
         ]
         return shape, np.concatenate(tables) if tables[1:] else tables[0]
 
-    def _tried(self, runs: Sequence[Run]) -> tuple[Ledger, Placement]:
+    def _with_room(self, runs: Sequence[Run]) -> tuple[Ledger, Placement]:
+        ledger, placement = self._tried(runs, self._is_reserved)
+        if self._is_final and not self._is_within(ledger):
+            raise SizeError("The cache is full. Let a sequence end, or reserve more.")
+        try:
+            for kind in self._kinds:
+                self._pools[kind].grow(len(ledger.holders[kind].counts))
+        except (SizeError, MemoryError):
+            ledger, placement = self._tried(runs, drops_snapshots=True)
+            if not self._is_within(ledger):
+                raise
+        return ledger, placement
+
+    def _tried(self, runs: Sequence[Run], drops_snapshots: bool) -> tuple[Ledger, Placement]:
         if len({run.slot for run in runs}) < len(runs) or not all(
             0 <= run.drafts < run.tokens for run in runs
         ):
@@ -157,7 +166,7 @@ class KvCache:
         ledger = self._ledger.copy()
         ledger.rewind(runs)
         placement = ledger.advance(runs)
-        if not self._is_reserved or self._is_within(ledger):
+        if not drops_snapshots or self._is_within(ledger):
             return ledger, placement
         rewound = self._ledger.copy()
         rewound.rewind(runs)
