@@ -9,9 +9,10 @@ import numpy as np
 
 import anygemm as ag
 from anygemm.bench.dry_run import Setup, plan_product
-from anygemm.core.op import F32
-from anygemm.core.ops.attention import PassShape
+from anygemm.core.op import F32, TensorSpec
+from anygemm.core.ops.attention import Attention, Causal, HeadNorm, Paged, PassShape, Rope, cache_spec
 from anygemm.core.ops.delta_net import state_spec
+from anygemm.core.views import View
 from anygemm.formats import FORMATS
 from anygemm.graph.builder import Builder
 from anygemm.graph.experts import Stack, routed_feed_forward
@@ -68,6 +69,19 @@ def model(device: ag.Device, architecture: str) -> None:
             network.step([0] * 8, range(8), [2049, *[0] * 7])
 
 
+def attention(device: ag.Device, heads: int, kv_heads: int, size: int, format: str) -> None:
+    """A prompt beside single tokens, a shallow step and a deep one of several sequences."""
+
+    def floats(*shape: int) -> TensorSpec:
+        return TensorSpec(View.contiguous(shape), F32)
+
+    options = {"norm": HeadNorm(floats(size), floats(size), 1e-6), "rope": Rope(floats(4096, size), False)}
+    for shape in (PassShape(512, 2, 4, 4096), PassShape(1, 0, 1, 256), PassShape(8, 0, 8, 4096)):
+        q, k = (floats(shape.tokens, count, size) for count in (heads, kv_heads))
+        kv = Paged(cache_spec(64, kv_heads, size, format), shape.table_spec, shape)
+        engine_of(device).plan(Attention(q, k, k, q, kv, Causal(), **options))
+
+
 def delta_net(device: ag.Device) -> None:
     """Qwen3.5-9B's: a prompt beside single tokens, and a step."""
     for shape in (PassShape(512, 2, 4, 0), PassShape(8, 0, 8, 0)):
@@ -103,6 +117,9 @@ def cases() -> dict[str, Case]:
             found[f"product {dtype} {m}x{n}x{k}"] = own
         found[f"convolution {dtype}"] = partial(convolution, dtype=dtype, groups=1)
     found["convolution depthwise"] = partial(convolution, dtype="float32", groups=128)
+    for size, format in ((64, "f16"), (128, "f16"), (128, "q8_0"), (256, "f16"), (512, "f16")):
+        own = partial(attention, heads=4096 // size, kv_heads=1024 // size, size=size)
+        found[f"attention {size} {format}"] = partial(own, format=format)
     found["delta-net"] = delta_net
     found |= {f"experts M={m}": partial(experts, m=m) for m in (1, 8, 128)}
     # The other families have no kernel that these lack.

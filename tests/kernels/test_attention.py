@@ -7,8 +7,10 @@ import pytest
 
 import anygemm as ag
 from anygemm.core.errors import ArgumentError
+from anygemm.kernels.attention.packed import AttendPacked
 from anygemm.kernels.attention.plain import Attend
 from anygemm.kernels.attention.prompt import AttendPrompt, PromptKernel
+from anygemm.kernels.attention.staged import AttendStaged
 from anygemm.kernels.attention.step import AttendStep
 from anygemm.planner import attention
 from anygemm.planner.choose import plan, plan_choice
@@ -20,7 +22,7 @@ from tests.attention_oracle import Case, Sequences, random_case
 from tests.oracle import simulated
 
 pytestmark = pytest.mark.filterwarnings("error")  # a kernel that is set aside warns
-DEVICES = ["sim:minimal", "sim:nvidia", "sim:rdna3", "sim:apple", "sim:arc", "vulkan", "webgpu"]
+DEVICES = ["sim:minimal", "sim:nvidia", "sim:rdna3", "sim:apple", "sim:xe2", "vulkan", "webgpu"]
 
 
 def engine(name):
@@ -74,6 +76,44 @@ def test_a_layer_may_read_a_cache_and_append_nothing(name, format):
         appending = sequences.attend(runs, checked=slice(None, None, -9))
         case.check(sequences.again(), appending, True)
         assert "cache" not in case.plans[-1].problem.outputs
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "precision", "kernel"),
+    [
+        ("sim:nvidia", 32, "f16", "attend_prompt"),
+        ("sim:nvidia", 32, "f32", "attend_packed"),
+        ("sim:nvidia", 150, "f16", "attend_staged"),
+        ("sim:rdna3", 40, "f16", "attend_staged"),
+        ("sim:rdna4", 80, "f16", "attend_staged"),
+        ("sim:xe2", 72, "f16", "attend_staged"),
+        ("sim:minimal", 21, "f16", "attend_packed"),
+    ],
+)
+def test_unaligned_f32_with_a_mask_takes_blocks_of_tokens(name, size, precision, kernel):
+    case = Case(3, 1, size, mask="f4", sinks=True, odd=True, precision=precision)
+    case.check_contiguous(engine(name), 2, 23, 70, 47)
+    assert case.plans[0].kernel == kernel
+
+
+@pytest.mark.parametrize("name", ["sim:nvidia", "sim:rdna3", "sim:minimal"])
+def test_whole_texts_of_unequal_lengths_in_one_pass(name):
+    sequences = Sequences(Case(2, 2, 32, causal=False), engine(name))
+    sequences.attend([(0, 0, 5), (1, 0, 70), (2, 0, 1), (3, 0, 18)], 2, checked=slice(0, None, 4))
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("vulkan", lambda caps: AttendStaged(caps.tiles[0], caps.subgroup_size, 1, 2, 16)),
+        ("webgpu", lambda _: AttendPacked(8, 2, 1, 4, 4)),
+        ("webgpu", lambda _: AttendStep(4, 4, 1, 2, 1)),
+    ],
+)
+def test_real_drivers_run_the_kernels_that_gpus_get(name, make):
+    on = engine(name)
+    case = Case(2, 1, 16, choose=lambda _: Choice(make(on.caps)))
+    Sequences(case, on).attend([(0, 0, 21)])
 
 
 def test_a_step_is_one_dispatch_and_a_prompt_two():
@@ -168,9 +208,9 @@ def test_a_table_or_a_verdict_changes_the_plan():
     Sequences(case, on).attend([(0, 0, 16)])
     op = case.plans[0].problem
     tuned = plan(op, on.caps, Table.of([(op, Choice(Attend(2), 2))]))
-    assert (tuned.kernel, tuned.config, tuned.splits) == ("attend", {"block": 2}, 2)
+    assert (tuned.kernel, tuned.config, tuned.splits) == ("attend", {"block": 2, "loads": 64}, 2)
     aside = plan(op, replace(on.caps, set_aside=(("attend_prompt", "it crashed"),)))
-    assert aside.kernel == "attend_step"
+    assert aside.kernel == "attend_staged"
     assert "it crashed" in str(aside)
 
 

@@ -50,6 +50,7 @@ Cooperative matrices, which every lane of a subgroup must reach together
   matrix_element   matrix, index       `extract` with an index known only at run time
   matrix_load      index, stride       a `MatrixAccess`; both count the array's elements
   matrix_store     index, stride, matrix
+  matrix_mul       a, b                element by element, of sums
   matrix_muladd    a, b, sum
 """
 

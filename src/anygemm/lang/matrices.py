@@ -33,6 +33,12 @@ class Matrix:
         """How many elements each lane holds."""
         return Value(emit("matrix_length", u32, attr=of))
 
+    def __mul__(self, other: Matrix) -> Matrix:
+        """Element by element."""
+        if other.type != self.type:
+            raise TypeError(f"expected {self.type}, got {other.type}")
+        return Matrix(emit("matrix_mul", self.type, self.op, other.op))
+
     def __getitem__(self, element: Index) -> Value:
         if isinstance(element, int):
             return Value(emit("extract", self.type.scalar, self.op, attr=element))

@@ -6,67 +6,79 @@ from typing import Any, Literal
 
 from anygemm.core.caps import Caps
 from anygemm.core.errors import SizeError
-from anygemm.core.op import F16, I32, TensorSpec
-from anygemm.core.ops.attention import PAGE, Attention, Contiguous, Paged, Window
-from anygemm.core.ops.elementwise import Elementwise
+from anygemm.core.op import F16, TensorSpec
+from anygemm.core.ops.attention import Attention, Contiguous, Paged, Window
 from anygemm.core.plan import Dispatch, Extent
-from anygemm.core.terms import Read
-from anygemm.core.views import View
+from anygemm.kernels.attention.blocks import BlockKernel
 from anygemm.kernels.attention.operands import GATHERED, Form, Tokens
-from anygemm.kernels.attention.plain import TURN, Attend, AttendKernel
+from anygemm.kernels.attention.packed import AttendPacked, PackedKernel
+from anygemm.kernels.attention.plain import Attend, AttendKernel
 from anygemm.kernels.attention.prologue import Append
 from anygemm.kernels.attention.prompt import AttendPrompt, PromptKernel
 from anygemm.kernels.attention.softmax import Join, part_length
+from anygemm.kernels.attention.staged import AttendStaged, StagedKernel
 from anygemm.kernels.attention.step import AttendStep, StepKernel
 from anygemm.kernels.elementwise.access import Access, Halves
+from anygemm.planner.attention_rules import (
+    CANDIDATES,
+    LEAST,
+    chunk_tokens,
+    power_above,
+    step_lanes,
+    takes_blocks,
+)
 from anygemm.planner.cutting import MOST_SCRATCH_BYTES, binding_room, window
-from anygemm.planner.devices import builds_fragments, processors, submission_work
-from anygemm.planner.elementwise import ELEMENT_TYPES, plan_elementwise
+from anygemm.planner.devices import builds_fragments, processors, register_budget, submission_work
+from anygemm.planner.elementwise import ELEMENT_TYPES, copy_to_scratch
 from anygemm.planner.family import Bucket, Choice, Family, Listed
 
-Kernel = Append | AttendKernel | StepKernel | PromptKernel | Join
+ManyTokens = PromptKernel | BlockKernel
+Kernel = Append | AttendKernel | StepKernel | ManyTokens | Join
 
-_MOST_SPLITS = 32
-_DEEPEST_UNSPLIT = 512  # up to here, a join costs more than splitting saves
-_MOST_REREAD = 4096  # positions in a step; past these, heads of a group share their loads
 _MOST_PROMPT_SIZE = 256  # of a head; a larger one's sums pass any device's registers
-_KERNELS: dict[str, Any] = {it.name: it for it in (AttendKernel, StepKernel, PromptKernel)}
+_SPARE_REGISTERS = 56  # beside those that a kernel counts; with fewer, Intel's compiler spills
+_KERNELS: dict[str, Any] = {
+    it.name: it for it in (PromptKernel, StagedKernel, PackedKernel, StepKernel, AttendKernel)
+}
 _USUALLY_SMALLEST = (
     "sinks", "q_norm", "k_norm", "page_table", "q", "gate", "v", "k", "mask", "rope",
 )  # fmt: skip
 _USES = {
-    AttendPrompt.name: "takes runs of many tokens on the matrix cores",
+    AttendPrompt.name: "takes runs of many tokens on the matrix cores, with scores in registers",
+    AttendStaged.name: "takes runs of many tokens on any matrix cores",
+    AttendPacked.name: "takes runs of many tokens in f32 register tiles",
     AttendStep.name: "takes one token at a time, and all of a decoding step in one dispatch",
     Attend.name: "takes one token at a time, and needs nothing optional",
 }
+_ONE_TOKEN = AttendStep.name, Attend.name
 
 
 class Attentions(Family[Attention]):
     def __init__(self) -> None:
-        self.kernels = {it.name: it for it in (AttendStep, AttendPrompt, Attend)}
+        configs = AttendPrompt, AttendStaged, AttendPacked, AttendStep, Attend
+        self.kernels = {it.name: it for it in configs}
 
     def ranking(self, op: Attention, caps: Caps) -> dict[str, str]:
-        tokens = _chunk_tokens(op)  # on an H200, 8 won there at a depth of 2,000, and 4 lost at 100
-        on_cores = builds_fragments(caps) and (tokens >= 16 or (tokens >= 8 and op.depth > 1024))
-        return (
-            _USES if on_cores else {it: _USES[it] for it in (AttendStep.name, Attend.name, *_USES)}
-        )
+        """A CPU driver takes far longer to compile the larger kernels than they save."""
+        first = [AttendPrompt.name] * builds_fragments(caps) + [AttendStaged.name, AttendPacked.name]
+        first *= takes_blocks(op) and caps.kind != "cpu"
+        return {name: _USES[name] for name in (*first, *_ONE_TOKEN, *_USES)}
 
     def kernel_refusal(self, name: str, op: Attention, caps: Caps) -> str | None:
         if name == AttendStep.name:
-            if not _step_lanes(caps):
+            if not step_lanes(caps):
                 return "the device cannot promise a size of subgroup"
             if op.size != op.value_size or op.size % 8:
                 return "it takes keys and values of one size, a multiple of 8"
-        if name == AttendPrompt.name:
+        if name in (AttendPrompt.name, AttendStaged.name):
             if not caps.tiles:
                 return "the device has no cooperative matrices"
-            if not _chunk_tokens(op):
-                return "every token is of its own sequence"
             if not op.allows_f16:
                 return "it rounds to f16, which the op's precision forbids"
-            if op.size != op.value_size or op.size > _MOST_PROMPT_SIZE:
-                return f"it takes keys and values of one size, up to {_MOST_PROMPT_SIZE}"
+        if name == AttendPrompt.name and not op.size == op.value_size <= _MOST_PROMPT_SIZE:
+            return f"it takes keys and values of one size, up to {_MOST_PROMPT_SIZE}"
+        if name not in _ONE_TOKEN and not chunk_tokens(op):
+            return "every token is of its own sequence"
         return None
 
     def config_refusal(self, config: Any, op: Attention, caps: Caps) -> str | None:
@@ -82,9 +94,7 @@ class Attentions(Family[Attention]):
         )
 
     def candidates(self, name: str, op: Attention, caps: Caps) -> Iterable[Choice]:
-        if name == Attend.name:
-            return [_plain_choice(op, op.batch * op.tokens, caps)]
-        return (_step_choices if name == AttendStep.name else _prompt_choices)(op, caps)
+        return _candidates(name, op, op.tokens if name in _ONE_TOKEN else chunk_tokens(op), caps)
 
     def schedule(self, op: Attention, caps: Caps, choice: Choice) -> Listed:
         config, form, work = choice.kernel, _form(op, caps), _Schedule(op, caps)
@@ -94,9 +104,19 @@ class Attentions(Family[Attention]):
             else:
                 work.add(Append(form), op.tokens)
         work.attend(form, choice, op.tokens)
-        if isinstance(config, AttendPrompt) and (singles := op.tokens - _chunk_tokens(op)):
-            work.attend(replace(form, tokens="singles"), _plain_choice(op, singles, caps), singles)
+        if config.name not in _ONE_TOKEN and (singles := op.tokens - chunk_tokens(op)):
+            work.attend(replace(form, tokens="singles"), self._for_singles(op, caps), singles)
         return Listed(tuple(work.dispatches), choice.splits, work.scratch_bytes)
+
+    def _for_singles(self, op: Attention, caps: Caps) -> Choice:
+        aside = dict(caps.set_aside)
+        return next(
+            choice
+            for name in _ONE_TOKEN
+            if name not in aside and not self.kernel_refusal(name, op, caps)
+            for choice in _candidates(name, op, op.tokens - chunk_tokens(op), caps)
+            if not self.config_refusal(choice.kernel, op, caps)
+        )
 
     def bucket(self, op: Attention) -> Bucket:
         """`m` counts the tokens, `n` the heads and `k` the positions."""
@@ -109,71 +129,22 @@ class Attentions(Family[Attention]):
             "f16" if op.allows_f16 else "f32",
             f"{ELEMENT_TYPES[op.q.dtype]}, {type(op.mask).__name__ if op.mask else 'no mask'}",
             ELEMENT_TYPES[op.y.dtype],
-            _power_above(op.batch),
-            _power_above(op.tokens),
+            power_above(op.batch),
+            power_above(op.tokens),
             op.heads,
-            _power_above(op.depth),
+            power_above(op.depth),
         )
 
 
-def _power_above(count: int) -> int:
-    return 1 << (count - 1).bit_length()
-
-
-def _splits(most: int) -> int:
-    return 1 << max(1, min(most, _MOST_SPLITS)).bit_length() - 1
-
-
-def _chunk_tokens(op: Attention) -> int:
-    return op.tokens - (op.kv.shape.singles if isinstance(op.kv, Paged) else 0)
-
-
-def _block(op: Attention, rows: int, caps: Caps) -> int:
-    """Heads that share a workgroup share their loads, which pays once there are enough of those."""
-    block = min(op.heads // op.kv_heads, 4, 512 // max(op.size, op.value_size))
-    while block > 1 and rows * op.heads // block < processors(caps):
-        block //= 2
-    return block
-
-
-def _plain_choice(op: Attention, tokens: int, caps: Caps) -> Choice:
-    turns = -(-op.depth // TURN)
-    splits = _splits(min(2 * turns - 1, 4 * processors(caps) // (tokens * op.kv_heads)))
-    return Choice(Attend(_block(op, tokens * splits, caps)), splits)
-
-
-def _step_lanes(caps: Caps) -> int | None:
-    """Where no size can be pinned, the least that the vendor's GPUs have."""
-    if caps.subgroup_size is None or caps.subgroup_size in caps.pinnable_sizes:
-        return caps.subgroup_size
-    return {"nvidia": 32, "amd": 32, "apple": 32, "intel": 8}.get(caps.vendor)
-
-
-def _step_choices(op: Attention, caps: Caps) -> Iterator[Choice]:
-    """One wave of workgroups. The thresholds are from an H200, for 32 heads on 8 of size 128."""
-    lanes, octets, count = _step_lanes(caps) or 0, _power_above(op.size // 8), processors(caps)
-    rows, is_deep = op.batch * op.tokens * op.heads, op.depth > _DEEPEST_UNSPLIT
-    block = 4 if is_deep and op.tokens * op.depth > _MOST_REREAD else 2 if rows > 2 * count else 1
-    team = min(max(octets // 2, 1) if block > 1 or op.depth > 256 else octets, lanes)
-    own = octets // team  # in a lane
-    block = min(block, op.heads // op.kv_heads, max(8 // own, 1))
-    unroll = max(min((8 if block == 1 else 4) // own, PAGE * team // lanes), 1)
-    room = (16 if block <= 2 else 8) * count * block // rows  # subgroups, as registers allow
-    splits = _splits(min(op.depth // 128, room // 8)) if is_deep else 1
-    most = 8 if is_deep or op.depth <= 128 else 16
-    for subgroups in (16, 8, 4, 2, 1):
-        if subgroups <= max(min(most, room), 4):
-            yield Choice(AttendStep(lanes, subgroups, block, team, unroll), splits)
-
-
-def _prompt_choices(op: Attention, caps: Caps) -> Iterator[Choice]:
-    assert caps.subgroup_size
-    for tile in sorted(caps.tiles, key=lambda it: it.m == it.n == it.k, reverse=True):
-        for subgroups, turn in ((8, 64), (4, 32), (2, 16)):
-            config = AttendPrompt(tile, caps.subgroup_size, subgroups, turn)
-            workgroups = -(-_chunk_tokens(op) * op.heads * op.batch // (tile.m * subgroups))
-            splits = _splits(min(op.depth // 128, processors(caps) // workgroups))
-            yield Choice(config, splits if op.depth > _DEEPEST_UNSPLIT else 1)
+def _candidates(name: str, op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
+    """Those within the device's registers, which a config cannot tell without the head's size."""
+    form = _form(op, caps)
+    for choice in CANDIDATES[name](op, tokens, caps):
+        config = choice.kernel
+        budget = min(register_budget(caps, config.workgroup_size, config.pinned_lanes), 255)
+        needed = _KERNELS[name](form, config).registers + _SPARE_REGISTERS
+        if needed <= budget or config == LEAST:
+            yield choice
 
 
 def _is_aligned(spec: TensorSpec, count: int) -> bool:
@@ -255,7 +226,7 @@ class _Schedule:
         if excess > 0:
             gathered = tuple(name for name in _USUALLY_SMALLEST if name in names)[: excess + 1]
             kernel = replace(kernel, form=replace(kernel.form, gathered=gathered))
-        if isinstance(kernel, PromptKernel):
+        if isinstance(kernel, ManyTokens):
             runs = op.kv.shape.chunks if isinstance(op.kv, Paged) else runs
             rows = kernel.workgroups(tokens)
         for own_runs, own_rows, windows in self._pieces(kernel, range(runs), range(rows)):
@@ -270,7 +241,7 @@ class _Schedule:
     ) -> Iterator[tuple[range, range, dict[str, Extent]]]:
         """Parts of the grid that keep within the limits, and what they bind of each operand."""
         op, caps, tokens = self._op, self._caps, rows
-        if isinstance(kernel, PromptKernel):
+        if isinstance(kernel, ManyTokens):
             tokens = kernel.tokens_of(rows)
             tokens = range(tokens.start, min(tokens.stop, op.tokens))
         names = [name for name in kernel.operands if name != "parts"]
@@ -310,7 +281,7 @@ class _Schedule:
         for name, extent in windows.items():
             (view, dtype), origin = self._specs[name], extent.offset
             if name in gathered:
-                self._copy(extent, end)
+                self.dispatches += copy_to_scratch(extent, end, self._caps)
                 origin, end = origin - (end - start), end + extent.size
                 self.scratch_bytes = max(self.scratch_bytes, end)
             params |= {f"{name}_stride{axis}": it for axis, it in enumerate(view.strides[:-1])}
@@ -318,13 +289,3 @@ class _Schedule:
             params[f"{name}_offset"] = view.offset - origin // dtype.itemsize
         parts = Extent("scratch", 0, self._parts_bytes)
         return {**windows, "parts": parts, GATHERED: Extent("scratch", start, end - start)}
-
-    def _copy(self, source: Extent, into_scratch: int) -> None:
-        y, x = (
-            TensorSpec(View((source.size // 4,), (1,), at // 4), I32)
-            for at in (into_scratch, source.offset)
-        )
-        operands = {"y": "scratch", "x0": source.operand}
-        for it in plan_elementwise(Elementwise(y, (x,), Read(0)), self._caps):
-            buffers = {name: at._replace(operand=operands[name]) for name, at in it.buffers.items()}
-            self.dispatches.append(replace(it, buffers=buffers))

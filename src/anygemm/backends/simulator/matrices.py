@@ -50,6 +50,8 @@ class MatrixCores:
                 return lambda _, matrix: fragment.extract(matrix, op.attr)
             case "matrix_element":
                 return fragment.element
+            case "matrix_mul":
+                return lambda _, a, b: a * b
             case "matrix_load":
                 return _Transfer(fragment.type, op.attr).load
             case "matrix_store":

@@ -5,8 +5,7 @@ position; then they regroup, each weighing one octet of the values at some of th
 Softmax runs along, so no more than a turn's scores ever exist.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import ClassVar
@@ -23,6 +22,7 @@ from anygemm.kernels.attention.softmax import (
     if_exists,
     joined,
 )
+from anygemm.kernels.attention.staging import rounds
 from anygemm.kernels.base import Config
 from anygemm.lang import (
     Builder,
@@ -46,7 +46,6 @@ from anygemm.lang import (
 )
 
 TURN = 128  # positions, and invocations
-_MOST_LOADED = 64  # registers of keys, and again of values
 
 
 @dataclass(frozen=True)
@@ -54,20 +53,14 @@ class Attend(Config):
     name = "attend"
     is_plain = True
     turn: ClassVar[int] = TURN
+    invocations: ClassVar[int] = TURN
     block: int = 1  # the query heads of a workgroup
+    loads: int = 64  # registers of keys, and again of values
 
     def refusal(self, caps: Caps) -> str | None:
+        if self.loads not in (8, 16, 32, 64):
+            return "it loads 8, 16, 32 or 64 registers at once"
         return None if 1 <= self.block <= 8 else "a workgroup takes 1 to 8 heads"
-
-
-@contextmanager
-def _rounds(count: int, together: int) -> Iterator[list[Index]]:
-    """The numbers below `count`, in a loop if they are too many for once. It may pass the end."""
-    if count <= together:
-        yield list(range(count))
-    else:
-        with loop(0, count, together) as first:
-            yield [first + i for i in range(together)]
 
 
 @dataclass(frozen=True)
@@ -91,9 +84,13 @@ class AttendKernel:
         return 4 * (self.config.block * (2 * TURN + 4 * self._quads) + 10 * TURN)
 
     @property
+    def registers(self) -> int:
+        return 2 * self.config.loads + 16 * self.config.block
+
+    @property
     def _together(self) -> int:
         """The octets that an invocation loads at once."""
-        return _MOST_LOADED // (4 if self.form.packed else 8)
+        return self.config.loads // (4 if self.form.packed else 8)
 
     @property
     def _quads(self) -> int:
@@ -137,7 +134,7 @@ class AttendKernel:
                 held = [load("v", team + i * teams, octet) for i in range(shares * early)]
                 barrier()
                 dots = [Var(typed(0.0, f32x4)) for _ in members]
-                with _rounds(octets, together) as own:
+                with rounds(octets, together) as own:
                     within = (minimum(typed(i, u32), octets - 1) for i in own)
                     key = key or [load("k", b.invocation, i) for i in within]
                     self._add_products(dots, queries, own, [run.widened(it) for it in key])
@@ -148,7 +145,7 @@ class AttendKernel:
                     score = adjusted(io, (x + y) + (z + w), [*token.indices, head], position)
                     scores[b.invocation + i * TURN] = select(seen, score, UNSEEN)
                 barrier()
-                with _rounds(shares, together) as own:
+                with rounds(shares, together) as own:
                     offsets = [team + i * teams for i in own]
                     held = held or [load("v", offset, octet) for offset in offsets]
                     self._add_values(sums, scores, offsets, [run.widened(it) for it in held], teams)

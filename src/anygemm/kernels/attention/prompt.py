@@ -17,7 +17,7 @@ from anygemm.core.ops.attention import PAGE
 from anygemm.kernels.attention.operands import Form, Ports, RunInfo, packed
 from anygemm.kernels.attention.prologue import turned
 from anygemm.kernels.attention.softmax import LOG2_E, LOWEST, UNSEEN, Result, across, adjusted
-from anygemm.kernels.attention.staging import Stager, as_halves
+from anygemm.kernels.attention.staging import Stager, as_halves, query_factors, stage_query
 from anygemm.kernels.base import Config
 from anygemm.kernels.matmul.parts.fragments import Fragments, matrix_types
 from anygemm.lang import (
@@ -114,6 +114,13 @@ class PromptKernel:
         first, stop = workgroups.start * items // group, -(-workgroups.stop * items // group)
         return range(first * self.height, stop * self.height)
 
+    @property
+    def registers(self) -> int:
+        """For queries, sums, scores and what is on its way."""
+        config, size, lanes = self.config, self.form.size, self.config.subgroup_size
+        staged = config.turn * size // (config.subgroups * lanes) * (1 if self.form.packed else 2)
+        return self.height * (size * 3 // 2 + config.turn) // lanes + staged
+
     def workgroups(self, tokens: int) -> int:
         return -(-(-(-tokens // self.height) * self.form.group) // self.config.subgroups)
 
@@ -143,7 +150,8 @@ class PromptKernel:
         begin, stride = (low // config.turn + split) * config.turn, b.param("splits") * config.turn
 
         shared = b.shared("turn", u32x4, self.shared_bytes // 16)
-        stager = Stager(io, run, kv_head, config.turn, (low, stop), begin)
+        octets = dict.fromkeys("kv", form.size // 8)
+        stager = Stager(io, run, kv_head, config.turn, (low, stop), begin, octets)
         stager.fetch(begin, stride)
         rows = _Rows(self, io, run, kv_head * form.group + member, block * self.height)
         queries = rows.queries(shared)
@@ -194,10 +202,7 @@ class _Rows:
         self._row_sums = {row: Var(typed(0.0, f32)) for row in fragments.own_rows}
         zero = Matrix.splat(self._types[2], 0.0)
         self.totals = [Var(zero) for _ in range(kernel.form.size // self._side)]
-        # A query takes the scale with it, unless that could carry it beyond f16.
-        factor = kernel.form.factor * LOG2_E
-        self._before: float = factor if abs(factor) <= 1 else 1
-        self._after: float = 1 if abs(factor) <= 1 else factor
+        self._after = query_factors(kernel.form)[1]
 
     def queries(self, shared: Memory) -> list[Matrix]:
         """Teams of lanes prepare them an octet each, so that loads are wide."""
@@ -205,21 +210,14 @@ class _Rows:
         lanes, octets, lane = self._kernel.config.subgroup_size, form.size // 8, io.b.lane
         size = min(max(1 << (octets - 1).bit_length(), lanes // self._side), lanes)
         (team, member), start = divmod(lane, size), io.b.subgroup * (self._side * pitch)
-        own, lines = [member + at for at in range(0, octets, size)], []
+        lines = []
         for row in (team + at for at in range(0, self._side, lanes // size)):
             nth = self._token(row)
             head, position = [*run.indices(nth), self._head], run.position(nth)
-            quads = [turned(io, "q", head, it * 8 + at, position) for it in own for at in (0, 4)]
-            squares = None
-            if form.epsilon is not None:
-                squares = reduce(add, (quad.squares for quad in quads))
-                squares = across(add, squares, lane, *range(size.bit_length() - 1))
-            values = [x * self._before for quad in quads for x in quad.scaled(form, squares)]
-            lines.append((row, [packed(form, values[8 * i : 8 * i + 8]) for i in range(len(own))]))
-        for i, octet in enumerate(own):
+            lines += [(row, *it) for it in stage_query(io, head, position, member, size, octets)]
+        for row, octet, words in lines:  # after every load
             with when(octet < octets) if octets % size else nullcontext():
-                for row, words in lines:
-                    shared[start + row * pitch + octet] = words[i]
+                shared[start + row * pitch + octet] = words
         barrier()
         steps = range(0, octets, self._side // 8)
         tiles = [shared.load_matrix(self._types[0], start + at, pitch) for at in steps]

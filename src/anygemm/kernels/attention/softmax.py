@@ -139,6 +139,14 @@ class Result:
             for i, value in enumerate(values):
                 io["y"].store(at + i, value)
 
+    def write_quad(self, column: Value, totals: Value) -> None:
+        """As much of it as lies within the head."""
+        size = self._io.form.value_size
+        count = 1 if size % 4 else 4
+        for at in range(0, 4, count):
+            with when(column + at < size):
+                self.write(column + at, list(totals)[at : at + count])
+
     def finish(self, is_first: Value) -> None:
         """Of the invocations that share the row, one `is_first`."""
         if self._io.form.split:

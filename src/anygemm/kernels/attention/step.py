@@ -105,6 +105,13 @@ class StepKernel:
         sums = config.block * config.subgroups * (8 * self.pitch + 2)
         return 4 * (sums + (config.block + 1) * self.form.size)
 
+    @property
+    def registers(self) -> int:
+        """For queries, sums, scores and what is on its way."""
+        config, own = self.config, -(-self.form.size // (8 * self.config.team))
+        loaded = config.unroll * (8 if self.form.packed else 16)
+        return own * (16 * config.block + loaded) + config.block * config.unroll
+
     def program(self) -> Program:
         form, config, lanes = self.form, self.config, self.config.subgroup_size
         with Builder(

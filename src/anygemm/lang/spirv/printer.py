@@ -64,6 +64,7 @@ _PLAIN: dict[str, Instruction] = {
     "select": Code.Select,
     "bitcast": Code.Bitcast,
     "get": Code.Load,
+    "matrix_mul": Code.FMul,
     "matrix_muladd": Code.CooperativeMatrixMulAddKHR,
 }
 _REDUCTIONS = {

@@ -1,0 +1,122 @@
+"""Which configs of each attention kernel to try, best first. Thresholds are from an H200."""
+
+from collections.abc import Callable, Iterator
+
+from anygemm.core.caps import Caps
+from anygemm.core.ops.attention import PAGE, Attention, Paged
+from anygemm.kernels.attention.packed import AttendPacked
+from anygemm.kernels.attention.plain import TURN, Attend
+from anygemm.kernels.attention.prompt import AttendPrompt
+from anygemm.kernels.attention.staged import AttendStaged
+from anygemm.kernels.attention.step import AttendStep
+from anygemm.planner.devices import processors
+from anygemm.planner.devices.families import gpu_family
+from anygemm.planner.family import Choice
+
+LEAST = Attend(1, 16)  # it must run, whatever the device
+_MOST_SPLITS = 32
+_DEEPEST_UNSPLIT = 512  # up to here, a join costs more than splitting saves
+_MOST_REREAD = 4096  # positions in a step; past these, heads of a group share their loads
+
+
+def power_above(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def chunk_tokens(op: Attention) -> int:
+    """The fewest tokens that lie in runs of several."""
+    return op.tokens - (op.kv.shape.singles if isinstance(op.kv, Paged) else 0)
+
+
+def takes_blocks(op: Attention) -> bool:
+    """Whether tokens had better share their loads."""
+    tokens = chunk_tokens(op)
+    return tokens >= 16 or (tokens >= 8 and op.depth > 1024)
+
+
+def step_lanes(caps: Caps) -> int | None:
+    """Where no size can be pinned, the least that the GPU's family has."""
+    if caps.subgroup_size is None or caps.subgroup_size in caps.pinnable_sizes:
+        return caps.subgroup_size
+    family = gpu_family(caps.vendor, caps.name)
+    return min(family.caps.get("pinnable_sizes", ()), default=None) if family else None
+
+
+def _splits(most: int) -> int:
+    return 1 << max(1, min(most, _MOST_SPLITS)).bit_length() - 1
+
+
+def _block_splits(op: Attention, tokens: int, rows: int, wanted: int) -> int:
+    """For about `wanted` workgroups of so many rows."""
+    workgroups = op.batch * op.kv_heads * -(-tokens * op.heads // (op.kv_heads * rows))
+    return _splits(min(op.depth // 128, wanted // workgroups)) if op.depth > _DEEPEST_UNSPLIT else 1
+
+
+def _plain(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
+    """Heads that share a workgroup share their loads, which pays once there are enough of those."""
+    turns, count, tokens = -(-op.depth // TURN), processors(caps), op.batch * tokens
+    splits = _splits(min(2 * turns - 1, 4 * count // (tokens * op.kv_heads)))
+    block = min(op.heads // op.kv_heads, 4, 512 // max(op.size, op.value_size))
+    while block > 1 and tokens * splits * op.heads // block < count:
+        block //= 2
+    for loads in (64, 32, 16):
+        for own in dict.fromkeys((block, max(block // 2, 1), 1)):
+            yield Choice(Attend(own, loads), splits)
+
+
+def _step(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
+    """One wave of workgroups."""
+    lanes, octets, count = step_lanes(caps) or 0, power_above(op.size // 8), processors(caps)
+    rows, is_deep = op.batch * tokens * op.heads, op.depth > _DEEPEST_UNSPLIT
+    block = 4 if is_deep and tokens * op.depth > _MOST_REREAD else 2 if rows > 2 * count else 1
+    team = min(max(octets // 2, 1) if block > 1 or op.depth > 256 else octets, lanes)
+    own = octets // team  # in a lane
+    block = min(block, op.heads // op.kv_heads, max(8 // own, 1))
+    unroll = max(min((8 if block == 1 else 4) // own, PAGE * team // lanes), 1)
+    room = (16 if block <= 2 else 8) * count * block // rows  # subgroups, as registers allow
+    splits = _splits(min(op.depth // 128, room // 8)) if is_deep else 1
+    most = min(8 if is_deep or op.depth <= 128 else 16, 512 // lanes)
+    widest = min(octets, lanes)
+    shapes = (block, team, unroll), (min(block, 2), widest, 4), (1, widest, 2), (1, widest, 1)
+    for shape in shapes:
+        for subgroups in (16, 8, 4, 2, 1):
+            if subgroups <= max(min(most, room), 4):
+                yield Choice(AttendStep(lanes, subgroups, *shape), splits)
+
+
+def _prompt(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
+    assert caps.subgroup_size
+    for tile in sorted(caps.tiles, key=lambda it: it.m == it.n == it.k, reverse=True):
+        for subgroups, turn in ((8, 64), (4, 32), (2, 16)):
+            splits = _block_splits(op, tokens, tile.m * subgroups, processors(caps))
+            yield Choice(AttendPrompt(tile, caps.subgroup_size, subgroups, turn), splits)
+
+
+def _staged(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
+    assert caps.subgroup_size
+    lanes, size = caps.subgroup_size, max(op.size, op.value_size)
+    for tile in sorted(caps.tiles, key=lambda it: it.m * it.n * it.k, reverse=True):
+        for slices in dict.fromkeys(-(-size // width) for width in (128, 64, 32)):
+            for row_groups in dict.fromkeys(max(rows // tile.m, 1) for rows in (64, 32, 16, 8)):
+                for turn in (32, 16):
+                    config = AttendStaged(tile, lanes, row_groups, slices, turn)
+                    yield Choice(config, _block_splits(op, tokens, config.rows, 2 * processors(caps)))
+
+
+def _packed(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
+    size = max(op.size, op.value_size)
+    for width, height in ((16, 4), (16, 2), (8, 2), (8, 1)):
+        slices = max(-(-size // width), height)
+        for invocations, turn in ((128, 8), (128, 4), (64, 4)):
+            config = AttendPacked(max(invocations // slices, 1), slices, height, turn, turn)
+            yield Choice(config, _block_splits(op, tokens, config.rows, 2 * processors(caps)))
+
+
+CANDIDATES: dict[str, Callable[[Attention, int, Caps], Iterator[Choice]]] = {
+    AttendPrompt.name: _prompt,
+    AttendStaged.name: _staged,
+    AttendPacked.name: _packed,
+    AttendStep.name: _step,
+    Attend.name: _plain,
+}
+"""From an op, the tokens of it that the kernel takes, and the device."""
