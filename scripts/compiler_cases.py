@@ -10,7 +10,15 @@ import numpy as np
 import anygemm as ag
 from anygemm.bench.dry_run import Setup, plan_product
 from anygemm.core.op import F32, TensorSpec
-from anygemm.core.ops.attention import Attention, Causal, HeadNorm, Paged, PassShape, Rope, cache_spec
+from anygemm.core.ops.attention import (
+    Attention,
+    Causal,
+    HeadNorm,
+    Paged,
+    PassShape,
+    Rope,
+    cache_spec,
+)
 from anygemm.core.ops.delta_net import state_spec
 from anygemm.core.views import View
 from anygemm.formats import FORMATS
@@ -75,7 +83,10 @@ def attention(device: ag.Device, heads: int, kv_heads: int, size: int, format: s
     def floats(*shape: int) -> TensorSpec:
         return TensorSpec(View.contiguous(shape), F32)
 
-    options = {"norm": HeadNorm(floats(size), floats(size), 1e-6), "rope": Rope(floats(4096, size), False)}
+    options = {
+        "norm": HeadNorm(floats(size), floats(size), 1e-6),
+        "rope": Rope(floats(4096, size), False),
+    }
     for shape in (PassShape(512, 2, 4, 4096), PassShape(1, 0, 1, 256), PassShape(8, 0, 8, 4096)):
         q, k = (floats(shape.tokens, count, size) for count in (heads, kv_heads))
         kv = Paged(cache_spec(64, kv_heads, size, format), shape.table_spec, shape)

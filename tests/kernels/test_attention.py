@@ -110,10 +110,14 @@ def test_whole_texts_of_unequal_lengths_in_one_pass(name):
         ("webgpu", lambda _: AttendStep(4, 4, 1, 2, 1)),
     ],
 )
-def test_real_drivers_run_the_kernels_that_gpus_get(name, make):
+def test_real_drivers_run_the_kernels_that_gpus_get(name, make, monkeypatch):
+    monkeypatch.setattr(attention, "step_lanes", lambda _: 4)  # lavapipe's are larger
     on = engine(name)
     case = Case(2, 1, 16, choose=lambda _: Choice(make(on.caps)))
-    Sequences(case, on).attend([(0, 0, 21)])
+    sequences = Sequences(case, on)
+    sequences.attend([(0, 0, 21)])
+    if isinstance(make(on.caps), AttendStep):
+        sequences.attend([(0, 21, 1)])
 
 
 def test_a_step_is_one_dispatch_and_a_prompt_two():
@@ -151,7 +155,7 @@ def test_other_configs(prompt, step, splits):
 
 
 @pytest.mark.parametrize("name", ["sim:minimal", "sim:nvidia", "vulkan", "webgpu"])
-@pytest.mark.parametrize("count", [1, 16])
+@pytest.mark.parametrize("count", [1, 17])
 def test_what_f16_cannot_hold_gives_nan(name, count):
     for operand in "qkv":
 
@@ -179,7 +183,7 @@ def test_a_miniature_has_the_same_shader_and_its_check_can_fail(monkeypatch):
     on, case = engine("sim:nvidia"), Case(norm=True, span=16, sinks=True, mask="?", window=90)
     converse(case, on)
     halves = Case(dtype="f2", softcap=5.0)
-    halves.check_contiguous(on, 1, 16, 16)
+    halves.check_contiguous(on, 1, 17, 17)
     for big in (case.plans[1], case.plans[2], halves.plans[0]):
         small = big.problem.miniature(big.chosen)
         twin = plan_choice(small, on.caps, Choice(big.chosen, big.splits), "", {})
@@ -205,7 +209,7 @@ def test_a_miniature_has_the_same_shader_and_its_check_can_fail(monkeypatch):
 
 def test_a_table_or_a_verdict_changes_the_plan():
     on, case = engine("sim:nvidia"), Case()
-    Sequences(case, on).attend([(0, 0, 16)])
+    Sequences(case, on).attend([(0, 0, 17)])
     op = case.plans[0].problem
     tuned = plan(op, on.caps, Table.of([(op, Choice(Attend(2), 2))]))
     assert (tuned.kernel, tuned.config, tuned.splits) == ("attend", {"block": 2, "loads": 64}, 2)

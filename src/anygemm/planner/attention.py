@@ -23,6 +23,7 @@ from anygemm.planner.attention_rules import (
     CANDIDATES,
     LEAST,
     chunk_tokens,
+    has_few_rows,
     power_above,
     step_lanes,
     takes_blocks,
@@ -60,8 +61,12 @@ class Attentions(Family[Attention]):
 
     def ranking(self, op: Attention, caps: Caps) -> dict[str, str]:
         """A CPU driver takes far longer to compile the larger kernels than they save."""
-        first = [AttendPrompt.name] * builds_fragments(caps) + [AttendStaged.name, AttendPacked.name]
-        first *= takes_blocks(op) and caps.kind != "cpu"
+        first = [AttendPrompt.name] * (builds_fragments(caps) and not has_few_rows(op))
+        first += [AttendStaged.name, AttendPacked.name]
+        if caps.kind == "cpu" and chunk_tokens(op):
+            first = [Attend.name]
+        elif not takes_blocks(op):
+            first = []
         return {name: _USES[name] for name in (*first, *_ONE_TOKEN, *_USES)}
 
     def kernel_refusal(self, name: str, op: Attention, caps: Caps) -> str | None:

@@ -1,6 +1,7 @@
 """Which configs of each attention kernel to try, best first. Thresholds are from an H200."""
 
 from collections.abc import Callable, Iterator
+from itertools import product
 
 from anygemm.core.caps import Caps
 from anygemm.core.ops.attention import PAGE, Attention, Paged
@@ -9,13 +10,14 @@ from anygemm.kernels.attention.plain import TURN, Attend
 from anygemm.kernels.attention.prompt import AttendPrompt
 from anygemm.kernels.attention.staged import AttendStaged
 from anygemm.kernels.attention.step import AttendStep
+from anygemm.kernels.base import Config
 from anygemm.planner.devices import processors
 from anygemm.planner.devices.families import gpu_family
 from anygemm.planner.family import Choice
 
 LEAST = Attend(1, 16)  # it must run, whatever the device
 _MOST_SPLITS = 32
-_DEEPEST_UNSPLIT = 512  # up to here, a join costs more than splitting saves
+_DEEPEST_UNSPLIT = 512  # for heads of 128; up to here, a join costs more than splitting saves
 _MOST_REREAD = 4096  # positions in a step; past these, heads of a group share their loads
 
 
@@ -31,7 +33,12 @@ def chunk_tokens(op: Attention) -> int:
 def takes_blocks(op: Attention) -> bool:
     """Whether tokens had better share their loads."""
     tokens = chunk_tokens(op)
-    return tokens >= 16 or (tokens >= 8 and op.depth > 1024)
+    return tokens > 16 or (tokens > 2 and tokens * op.depth > 2 * _MOST_REREAD)
+
+
+def has_few_rows(op: Attention) -> bool:
+    """Too few, for each key head, to fill a workgroup of `attend_prompt`."""
+    return chunk_tokens(op) * op.heads <= 64 * op.kv_heads and op.depth > _DEEPEST_UNSPLIT
 
 
 def step_lanes(caps: Caps) -> int | None:
@@ -42,19 +49,25 @@ def step_lanes(caps: Caps) -> int | None:
     return min(family.caps.get("pinnable_sizes", ()), default=None) if family else None
 
 
+def _processors(caps: Caps) -> int:
+    """Splits are rounded down to a power of two, so a guess is rounded up."""
+    return caps.multiprocessors or power_above(processors(caps))
+
+
 def _splits(most: int) -> int:
     return 1 << max(1, min(most, _MOST_SPLITS)).bit_length() - 1
 
 
-def _block_splits(op: Attention, tokens: int, rows: int, wanted: int) -> int:
-    """For about `wanted` workgroups of so many rows."""
+def _in_blocks(op: Attention, tokens: int, config: Config, rows: int, wanted: int) -> Choice:
+    """Split for about `wanted` workgroups of so many rows."""
     workgroups = op.batch * op.kv_heads * -(-tokens * op.heads // (op.kv_heads * rows))
-    return _splits(min(op.depth // 128, wanted // workgroups)) if op.depth > _DEEPEST_UNSPLIT else 1
+    splits = _splits(min(max(op.depth // 256, 8), wanted // workgroups))
+    return Choice(config, splits if op.depth > _DEEPEST_UNSPLIT else 1)
 
 
 def _plain(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
     """Heads that share a workgroup share their loads, which pays once there are enough of those."""
-    turns, count, tokens = -(-op.depth // TURN), processors(caps), op.batch * tokens
+    turns, count, tokens = -(-op.depth // TURN), _processors(caps), op.batch * tokens
     splits = _splits(min(2 * turns - 1, 4 * count // (tokens * op.kv_heads)))
     block = min(op.heads // op.kv_heads, 4, 512 // max(op.size, op.value_size))
     while block > 1 and tokens * splits * op.heads // block < count:
@@ -66,16 +79,19 @@ def _plain(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
 
 def _step(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
     """One wave of workgroups."""
-    lanes, octets, count = step_lanes(caps) or 0, power_above(op.size // 8), processors(caps)
-    rows, is_deep = op.batch * tokens * op.heads, op.depth > _DEEPEST_UNSPLIT
-    block = 4 if is_deep and tokens * op.depth > _MOST_REREAD else 2 if rows > 2 * count else 1
-    team = min(max(octets // 2, 1) if block > 1 or op.depth > 256 else octets, lanes)
+    lanes, octets, count = step_lanes(caps) or 0, power_above(op.size // 8), _processors(caps)
+    rows, depth = op.batch * tokens * op.heads, op.depth * max(octets // 16, 1)
+    is_deep, sequences = depth > _DEEPEST_UNSPLIT, op.batch * tokens
+    is_shared = is_deep and sequences * op.depth > _MOST_REREAD and rows * depth > 2**18
+    block = 4 if is_shared else 2 if rows > 2 * count else 1
+    team = min(max(octets // 2, 1) if block > 1 or depth > 256 or octets > 16 else octets, lanes)
     own = octets // team  # in a lane
     block = min(block, op.heads // op.kv_heads, max(8 // own, 1))
     unroll = max(min((8 if block == 1 else 4) // own, PAGE * team // lanes), 1)
     room = (16 if block <= 2 else 8) * count * block // rows  # subgroups, as registers allow
-    splits = _splits(min(op.depth // 128, room // 8)) if is_deep else 1
-    most = min(8 if is_deep or op.depth <= 128 else 16, 512 // lanes)
+    is_full = block == 1 and depth // 128 > room // 8
+    most = min(16 if is_full or 128 < depth <= _DEEPEST_UNSPLIT else 8, 512 // lanes)
+    splits = _splits(min(depth // 128, room // most)) if is_deep else 1
     widest = min(octets, lanes)
     shapes = (block, team, unroll), (min(block, 2), widest, 4), (1, widest, 2), (1, widest, 1)
     for shape in shapes:
@@ -88,19 +104,22 @@ def _prompt(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
     assert caps.subgroup_size
     for tile in sorted(caps.tiles, key=lambda it: it.m == it.n == it.k, reverse=True):
         for subgroups, turn in ((8, 64), (4, 32), (2, 16)):
-            splits = _block_splits(op, tokens, tile.m * subgroups, processors(caps))
-            yield Choice(AttendPrompt(tile, caps.subgroup_size, subgroups, turn), splits)
+            config = AttendPrompt(tile, caps.subgroup_size, subgroups, turn)
+            yield _in_blocks(op, tokens, config, tile.m * subgroups, _processors(caps))
 
 
 def _staged(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
+    """Two small workgroups on a multiprocessor overlap their phases, which one large cannot."""
     assert caps.subgroup_size
-    lanes, size = caps.subgroup_size, max(op.size, op.value_size)
+    size, rows = max(op.size, op.value_size), power_above(tokens * op.heads // op.kv_heads)
+    rows = min(64 if size <= 128 else 32, rows)
+    widths = (128, 64, 32) if rows == 64 or size > 128 else (64, 32)
     for tile in sorted(caps.tiles, key=lambda it: it.m * it.n * it.k, reverse=True):
-        for slices in dict.fromkeys(-(-size // width) for width in (128, 64, 32)):
-            for row_groups in dict.fromkeys(max(rows // tile.m, 1) for rows in (64, 32, 16, 8)):
-                for turn in (32, 16):
-                    config = AttendStaged(tile, lanes, row_groups, slices, turn)
-                    yield Choice(config, _block_splits(op, tokens, config.rows, 2 * processors(caps)))
+        heights = dict.fromkeys(max(rows // tile.m >> i, 1) for i in range(4))
+        for slices in dict.fromkeys(-(-size // width) for width in widths):
+            for row_groups, turn in product(heights, (32, 16)):
+                config = AttendStaged(tile, caps.subgroup_size, row_groups, slices, turn)
+                yield _in_blocks(op, tokens, config, config.rows, 2 * _processors(caps))
 
 
 def _packed(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
@@ -109,7 +128,7 @@ def _packed(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
         slices = max(-(-size // width), height)
         for invocations, turn in ((128, 8), (128, 4), (64, 4)):
             config = AttendPacked(max(invocations // slices, 1), slices, height, turn, turn)
-            yield Choice(config, _block_splits(op, tokens, config.rows, 2 * processors(caps)))
+            yield _in_blocks(op, tokens, config, config.rows, 2 * _processors(caps))
 
 
 CANDIDATES: dict[str, Callable[[Attention, int, Caps], Iterator[Choice]]] = {

@@ -368,7 +368,7 @@ class Attention:
 
     def tolerance(self, arrays: Arrays, precision: Precision) -> float:
         """It grows with the scores, since their errors pass through an exponential."""
-        narrowed = precision != "f32" or isinstance(self.kv, Paged)
+        narrowed = precision != "f32" or self.allows_f16
         spread = abs(self.factor) * self.size**0.5 * (2 if self.rope else 1)
         bound = 4e-2 if self.key_format == "q8_0" else 1e-2 if narrowed else 1e-4
         return float(bound * max(1, spread))

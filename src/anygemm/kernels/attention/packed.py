@@ -215,5 +215,7 @@ class _Registers(Products):
     def _summed(self, quad: Index, row: Value) -> Value:
         total = Var(typed(0.0, f32x4))
         with rounds(self._config.slices, gcd(self._config.slices, 8)) as slices:
-            total.value += reduce(add, (self._scores[self._score_at(it, quad, row)] for it in slices))
+            total.value += reduce(
+                add, (self._scores[self._score_at(it, quad, row)] for it in slices)
+            )
         return total.value

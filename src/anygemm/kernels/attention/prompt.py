@@ -14,9 +14,8 @@ from operator import add
 
 from anygemm.core.caps import Caps, MatrixTile, Place
 from anygemm.core.ops.attention import PAGE
-from anygemm.kernels.attention.operands import Form, Ports, RunInfo, packed
-from anygemm.kernels.attention.prologue import turned
-from anygemm.kernels.attention.softmax import LOG2_E, LOWEST, UNSEEN, Result, across, adjusted
+from anygemm.kernels.attention.operands import Form, Ports, RunInfo
+from anygemm.kernels.attention.softmax import LOWEST, UNSEEN, Result, across, adjusted
 from anygemm.kernels.attention.staging import Stager, as_halves, query_factors, stage_query
 from anygemm.kernels.base import Config
 from anygemm.kernels.matmul.parts.fragments import Fragments, matrix_types

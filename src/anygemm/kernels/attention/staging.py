@@ -1,4 +1,4 @@
-"""Queries, keys and values on their way to shared memory, for kernels that take many tokens at once."""
+"""Queries, keys and values on their way to shared memory, for many tokens at once."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
