@@ -163,13 +163,16 @@ class Builder:
         self._starts |= starts
 
     def redirect(self, **strides: Callable[[Value], Value]) -> None:
-        """Have functions give the places along these axes, in `stride`."""
+        """Have functions give the places along these axes."""
         self._strides |= strides
+
+    def redirection(self, name: str) -> Callable[[Value], Value] | None:
+        return self._strides.get(name)
 
     def stride(self, name: str) -> Callable[[Value], Value]:
         """What gives the place of an index: its product with this parameter, unless redirected."""
-        if name in self._strides:
-            return self._strides[name]
+        if redirected := self.redirection(name):
+            return redirected
         step = self.param(name)
         return lambda index: index * step
 

@@ -59,15 +59,15 @@ class _Routed(ABC):
 
 @dataclass(frozen=True)
 class RoutedPrePass(_Routed):
-    """The grid's x axis counts the pairs. If `grouped`, each is prepared in its seat."""
+    """The grid's x axis counts the pairs. If `seated`, each is prepared in its seat."""
 
-    grouped: bool
+    seated: bool
 
     @contextmanager
     def _enclose(self, b: Builder) -> Iterator[None]:
         pair, part, z = b.workgroup
         self._redirect(b, lambda _: pair)
-        if self.grouped:
+        if self.seated:
             b.workgroup = b.buffer("groups", u32)[b.param("seats_at") + pair], part, z
         yield
 
@@ -81,6 +81,7 @@ class RoutedProduct(_Routed):
     """
 
     shader: Product
+    sharing: int  # pairs to a prepared token, for a kernel that gathers those
 
     @contextmanager
     def _enclose(self, b: Builder) -> Iterator[None]:
@@ -95,6 +96,7 @@ class RoutedProduct(_Routed):
             expert, end = groups.view(u32x2)[block]
             b.fix(m=end)
             self._redirect(b, lambda seat: groups[pairs_at + seat])
+            b.redirect(prepared_token=lambda seat: groups[pairs_at + seat] // self.sharing)
         in_bank = expert - b.param("first_expert")
         b.shift(w=in_bank * b.param("w_pitch"))
         if y.bias:

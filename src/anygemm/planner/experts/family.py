@@ -1,13 +1,13 @@
-"""Routed products as the planner sees them: the kernels of plain ones, on a typical expert."""
+"""Routed products as the planner sees them. Their kernels are those of plain ones."""
 
 from collections.abc import Iterable
-from math import ceil, sqrt
 
 from anygemm.core.caps import Caps
 from anygemm.core.ops.experts import RoutedMatmul
-from anygemm.core.ops.matmul import QuantizedMatmul, RmsNorm
+from anygemm.core.ops.matmul import RmsNorm
 from anygemm.kernels import KERNELS
 from anygemm.kernels.matmul.base import MatmulConfig
+from anygemm.planner.experts.rules import candidates, ranking, typical
 from anygemm.planner.experts.schedule import RoutedSchedule, SummedSchedule, bindings
 from anygemm.planner.family import Bucket, Choice, Family, Schedule
 from anygemm.planner.matmul import quantized_rules
@@ -15,21 +15,6 @@ from anygemm.planner.matmul.families import QuantizedProducts
 from anygemm.planner.matmul.pre_pass import PrePassSchedule
 
 _PLAIN = QuantizedProducts()
-_LEAST_SHARING = 1.5  # pairs for each expert that is read; below that, grouping does not pay
-
-
-def typical(op: RoutedMatmul) -> QuantizedMatmul:
-    """A plain product with about as much work, if experts are chosen evenly.
-
-    It has the rows of all that are chosen, and tokens enough for most of them.
-    """
-    pairs = op.m * op.slots
-    chosen = op.matrices * (1 - max(1 - op.slots / op.matrices, 0) ** op.m)
-    mean = pairs / chosen
-    m = 1 if mean < _LEAST_SHARING else min(ceil(mean + sqrt(mean)), max(op.m, ceil(mean)))
-    n = op.w.n * (pairs if m == 1 else round(chosen))
-    w = op.w._replace(n=n, slabs=(n,), banks=())
-    return QuantizedMatmul(m, w, op.x, op.y, precision=op.precision, prologue=op.prologue)
 
 
 def _takes_prologue(op: RoutedMatmul, caps: Caps, choice: Choice) -> bool:
@@ -51,10 +36,10 @@ class RoutedProducts(Family[RoutedMatmul]):
     kernels = KERNELS
 
     def ranking(self, op: RoutedMatmul, caps: Caps) -> dict[str, str]:
-        return _PLAIN.ranking(typical(op), caps)
+        return ranking(op, caps)
 
     def candidates(self, name: str, op: RoutedMatmul, caps: Caps) -> Iterable[Choice]:
-        return _PLAIN.candidates(name, typical(op), caps)
+        return candidates(name, op, caps)
 
     def schedule(self, op: RoutedMatmul, caps: Caps, choice: Choice) -> Schedule:
         if op.routing.summed and not _sums_itself(op, caps, choice):

@@ -25,6 +25,7 @@ from anygemm.kernels.experts.routed import (
 from anygemm.kernels.matmul.add_splits import AddSplits
 from anygemm.kernels.matmul.base import Kernel, Operands, Product
 from anygemm.kernels.matmul.parts.output import Output
+from anygemm.kernels.matmul.parts.prepared import PreparedOrder
 from anygemm.kernels.matmul.parts.weights import k_tile_count, slab_params
 from anygemm.layouts import find_packing
 from anygemm.planner.cutting import MOST_SCRATCH_BYTES, boxes, fitting_box, halved, window
@@ -100,6 +101,9 @@ class RoutedSchedule:
         self._adds = self.splits > 1 or bool(op.bias and caps.max_bindings <= _BINDINGS)
         spec = input_of(op)
         self._input = replace(spec, aligned=spec.aligned and not op.batch[0].x % 4)
+        # The matrix kernels gather x. Slots may then share it, and it need not wait for `group`.
+        self._seated = self._grouped and not isinstance(self._order, PreparedOrder)
+        self._sharing = op.slots if self._grouped and not (self._seated or op.batch[0].x) else 1
         self._specs = _by_token(op)
 
         self._chunk = self._chunk_tokens()
@@ -113,11 +117,15 @@ class RoutedSchedule:
     def _groups(self, tokens: int) -> Groups:
         return Groups(tokens * self._op.slots, self._op.matrices, self._kernel.block_m)
 
+    def _prepared(self, groups: Groups) -> int:
+        """The tokens that a pre-pass lays out."""
+        return groups.blocks * groups.block if self._seated else groups.pairs // self._sharing
+
     def _scratch_sizes(self, tokens: int) -> dict[str, int]:
         groups, order = self._groups(tokens), self._order
         sizes = {
             "groups": self._grouped * groups.nbytes,
-            "prepared": order.nbytes(groups.blocks * groups.block, self._k_tiles) if order else 0,
+            "prepared": order.nbytes(self._prepared(groups), self._k_tiles) if order else 0,
             "partial": self._adds * 4 * self.splits * groups.pairs * max(self._op.w.slabs),
         }
         return {name: _aligned(size) for name, size in sizes.items()}
@@ -147,18 +155,18 @@ class RoutedSchedule:
         for (tokens,) in boxes((op.m,), (self._chunk,)):
             groups = self._groups(len(tokens))
             buffers, params = self._inputs(tokens)
-            seats = groups.blocks * groups.block
-            params |= {**groups.params, "pairs": groups.pairs, "experts": op.matrices, "m": seats}
+            m = self._prepared(groups)
+            params |= {**groups.params, "pairs": groups.pairs, "experts": op.matrices, "m": m}
             params |= {"k": op.w.k, "k_tiles": self._k_tiles, "split_k_tiles": self._split_k_tiles}
             if self._grouped:
                 group = Group(op.slots, groups.block, min(caps.max_invocations, 256) // 16 * 16)
                 yield Dispatch(group, buffers, params, (op.matrices + 1, 1, 1))
             if self._order:
-                params = {**params, "x_scales": self._order.scales_at(seats, self._k_tiles)}
+                params = {**params, "x_scales": self._order.scales_at(m, self._k_tiles)}
                 shader = prepare_shader(self._input, self._order, self._k_tiles, caps)
-                grid = shader.grid(groups.pairs, self._k_tiles)
+                grid = shader.grid(groups.pairs // self._sharing, self._k_tiles)
                 yield Dispatch(
-                    RoutedPrePass(shader, op.slots, self._grouped), buffers, params, grid
+                    RoutedPrePass(shader, op.slots // self._sharing, self._seated), buffers, params, grid
                 )
             for slab, bottom in enumerate(accumulate(op.w.slabs)):
                 rows = range(bottom - op.w.slabs[slab], bottom)
@@ -203,7 +211,7 @@ class RoutedSchedule:
             to |= {"y_column_stride": 1, "y_split_stride": groups.pairs * n}
         x, row_blocks = None if self._order else self._input, -(-n // kernel.block_n)
         operands = Operands(packing, x, written, caps.f16_subnormals)
-        shader: RoutedProduct | SummedProduct = RoutedProduct(Product(kernel, operands), op.slots)
+        shader: RoutedProduct | SummedProduct = RoutedProduct(Product(kernel, operands), op.slots, self._sharing)
         grid = row_blocks, groups.blocks, self.splits
         if op.routing.summed:
             shader = SummedProduct(Product(kernel, replace(operands, slots=op.slots)), op.slots)

@@ -66,12 +66,12 @@ def ranking(problem: QuantizedMatmul, caps: Caps) -> dict[str, str]:
     plain = few + many if m <= 8 else many + few
     # A CPU has no matrix cores to gain from, and lavapipe takes minutes to compile `staged`.
     order = plain + order if caps.kind == "cpu" else order + plain
-    if m <= 4 and not _decodes_on_matrices(caps):
+    if m <= 4 and not decodes_on_matrices(caps):
         order = few + order
     return {name: uses[name] for name in order}
 
 
-def _decodes_on_matrices(caps: Caps) -> bool:
+def decodes_on_matrices(caps: Caps) -> bool:
     """Whether fragments serve even one token. Tiles 16 wide, as AMD's are, would waste too much."""
     return builds_fragments(caps) and any(tile.n <= 8 for tile in caps.tiles)
 
@@ -80,7 +80,7 @@ def model_precision(caps: Caps) -> Precision | None:
     """A model's default. Under "int8", `ranking` still takes an f16 kernel where that is faster."""
     if caps.kind in ("cpu", "simulated") or not caps.int8_dot:
         return None
-    faster = not _decodes_on_matrices(caps) if caps.traits.int8 is None else caps.traits.int8
+    faster = not decodes_on_matrices(caps) if caps.traits.int8 is None else caps.traits.int8
     return "int8" if faster else None
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from anygemm.formats.base import Format
 from anygemm.formats.quads import narrow_pairs
 from anygemm.kernels.matmul.parts.weights import RunPlace
-from anygemm.lang import Builder, Index, Value, minimum, u32, u32x4, vector
+from anygemm.lang import Builder, Index, Value, minimum, typed, u32, u32x4, vector
 from anygemm.lang.tables import lookup
 
 
@@ -76,6 +76,7 @@ class PreparedReader:
     """The buffer `prepared`, for the token block that the grid's x axis names.
 
     Tokens past M hold anything. That is harmless: each only reaches its own, unwritten, results.
+    Where `prepared_token` is redirected, the block is gathered from the tokens that it gives.
     """
 
     def __init__(self, b: Builder, order: PreparedOrder) -> None:
@@ -84,10 +85,27 @@ class PreparedReader:
         self._block, self._k_tiles = b.workgroup[0], b.param("k_tiles")
         self._exponents_at = b.param("x_scales")
         self.first_token, self.last_token = self._block * order.tokens, b.param("m") - 1
+        self._source = b.redirection("prepared_token")
+        self.gathers = bool(self._source)
 
     def k_tile_start(self, k_tile: Value) -> Value:
-        return self.order.k_tile_start(self._block, self._k_tiles, k_tile)
+        block = typed(0, u32) if self._source else self._block
+        return self.order.k_tile_start(block, self._k_tiles, k_tile)
+
+    def token_at(self, token: Value) -> Value:
+        """What stands for a token of the block, in `within_k_tile`."""
+        if not self._source:
+            return token
+        source = self._source(minimum(self.first_token + token, self.last_token))
+        block, own = divmod(source, self.order.tokens)
+        return block * self._k_tiles * (self.order.k_tile_stride // self.order.lanes) + own
+
+    def item_at(self, item: Value) -> Value:
+        """The same for an octet, counted from the start of a K tile."""
+        token = item // self.order.lanes % self.order.tokens
+        return item + (self.token_at(token) - token) * self.order.lanes
 
     def exponent(self, token: Value, part: Index = 0) -> Value:
-        at = minimum(token, self.last_token) * self.order.parts + part
+        token = minimum(token, self.last_token)
+        at = (self._source(token) if self._source else token) * self.order.parts + part
         return self.octets.view(u32)[self._exponents_at + at]

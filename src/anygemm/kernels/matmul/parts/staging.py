@@ -26,6 +26,7 @@ class Stager:
         self._x, self.size = x, 2 * x.order.octet_stride
         self._even = self.size % threads == 0
         self._items = [thread + first for first in range(0, self.size, threads)]
+        self._gathered = [x.item_at(item) for item in self._loaded()] if x.gathers else []
         self._steps, self._stop = len(steps_of(len(x.order.format.octets))), k_tiles.stop
         self._held = [Var(octet) for octet in self._load(self._start(k_tiles.first, first_step))]
 
@@ -37,8 +38,10 @@ class Stager:
         return minimum(start, self._x.k_tile_start(self._stop) - self.size)
 
     def _load(self, start: Value) -> list[Value]:
-        items = self._items if self._even else [minimum(i, self.size - 1) for i in self._items]
-        return [self._x.octets[start + item] for item in items]
+        return [self._x.octets[start + item] for item in self._gathered or self._loaded()]
+
+    def _loaded(self) -> list[Value]:
+        return self._items if self._even else [minimum(i, self.size - 1) for i in self._items]
 
     def fetch(self, k_tile: KTile, step: int) -> None:
         """Start loading a step, counted from this K tile's first; past the end, an earlier one."""

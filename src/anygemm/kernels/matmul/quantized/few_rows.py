@@ -121,5 +121,5 @@ class FewRows(MatrixKernel):
 def _source(x: PreparedReader, k_tile: Value, last_token: Value) -> OctetSource:
     start, within = x.k_tile_start(k_tile), x.order.within_k_tile
     return lambda octet, token, lane: x.octets[
-        start + within(octet, minimum(last_token, token), lane)
+        start + within(octet, x.token_at(minimum(last_token, token)), lane)
     ]

@@ -1,0 +1,78 @@
+"""Which kernel and config suit a routed product, if experts are chosen about evenly.
+
+Thresholds come from an H200, with 8 of 128 experts of 1536 × 2048 and of 2048 × 768.
+"""
+
+from collections.abc import Iterator
+from math import ceil, sqrt
+
+from anygemm.core.caps import Caps
+from anygemm.core.ops.experts import RoutedMatmul
+from anygemm.core.ops.matmul import QuantizedMatmul
+from anygemm.formats import FORMATS
+from anygemm.kernels.matmul.base import Kernel
+from anygemm.kernels.matmul.parts.weights import k_tile_count
+from anygemm.planner.devices import processors
+from anygemm.planner.family import Choice
+from anygemm.planner.matmul import quantized_rules
+from anygemm.planner.matmul.quantized_rules import fragment_config
+
+_DISPATCH, _WEIGHT = 2800, 0.0225  # nanoseconds; the second of one multiprocessor
+_LEAST_SHARING = 2  # pairs for each expert, where every token of a block costs its arithmetic
+
+
+def _chosen(op: RoutedMatmul) -> float:
+    """The experts that have a token."""
+    return float(op.matrices * (1 - max(1 - op.slots / op.matrices, 0) ** op.m))
+
+
+def _sharing(op: RoutedMatmul) -> float:
+    return op.m * op.slots / _chosen(op)
+
+
+def typical(op: RoutedMatmul) -> QuantizedMatmul:
+    """A plain product with the rows of all chosen experts, and tokens enough for most of them."""
+    mean = _sharing(op)
+    m = 1 if mean < _LEAST_SHARING else int(mean) if mean < 8 else ceil(mean + sqrt(mean))
+    n = op.w.n * (op.m * op.slots if m == 1 else round(_chosen(op)))
+    w = op.w._replace(n=n, slabs=(n,), banks=())
+    return QuantizedMatmul(m, w, op.x, op.y, precision=op.precision, prologue=op.prologue)
+
+
+def ranking(op: RoutedMatmul, caps: Caps) -> dict[str, str]:
+    uses, best = quantized_rules.ranking(typical(op), caps), _on_fragments(op, caps)
+    return {best.name: uses[best.name], **uses} if best else uses
+
+
+def candidates(name: str, op: RoutedMatmul, caps: Caps) -> Iterator[Choice]:
+    if (best := _on_fragments(op, caps)) and best.name == name:
+        yield Choice(best)
+    yield from quantized_rules.CANDIDATES[name](typical(op), caps)
+
+
+def _on_fragments(op: RoutedMatmul, caps: Caps) -> Kernel | None:
+    """None where the rules of plain products serve."""
+    mean, count = _sharing(op), processors(caps)
+    if not quantized_rules.decodes_on_matrices(caps) or mean > 128:
+        return None
+    k_tiles = k_tile_count(FORMATS[op.w.format], op.w.k, 4)
+    repeated = _WEIGHT * (op.m * op.slots - _chosen(op)) * op.w.n * op.w.k / count
+    if repeated < _DISPATCH * (1 + op.routing.summed):
+        return _pair_by_pair(op, caps, k_tiles)
+    if mean <= 4:
+        groups = 4 if k_tiles >= 8 and _chosen(op) * op.w.n < 640 * count else 1
+        return fragment_config("few_rows", (8, 64 // groups, 8, 4, 0, 4 // groups), caps)
+    tokens = min(ceil((mean + 1.25 * sqrt(mean)) / 8) * 8, 48)
+    return fragment_config("direct", (tokens, 128, 16 - tokens % 16, 4, 2), caps)
+
+
+def _pair_by_pair(op: RoutedMatmul, caps: Caps, k_tiles: int) -> Kernel:
+    """The fewer the rows, the more of K is in work at once."""
+    rows = op.m * op.w.n / processors(caps)  # of one slot, for each multiprocessor
+    if op.routing.summed and op.slots <= 16 and not op.bias and len(op.w.banks) == 1:
+        block_n = 16 if rows <= 40 else 32 if rows <= 80 else 64
+        each = min(max((24 if rows <= 16 else 8) // op.slots, 1), max(k_tiles, 1))
+        return fragment_config("one_pass", (1, block_n, 8, op.slots * each), caps)
+    rows *= op.slots
+    groups = min(8 if rows <= 128 else 4, max(k_tiles, 1))
+    return fragment_config("one_pass", (1, 32 if rows > 64 else 16, 8, groups), caps)
