@@ -1,15 +1,14 @@
 """A routed feed-forward, against float64."""
 
-from itertools import product
-
 import numpy as np
 import pytest
 
+import anygemm as ag
 from anygemm.core.op import F32
 from anygemm.graph.experts import Stack, routed_feed_forward
 from tests.graph.test_builder import assert_near, builder, normed
 from tests.ops.test_experts import stack
-from tests.oracle import ACTIVATIONS, Sample, gaussian
+from tests.oracle import ACTIVATIONS, Sample, gaussian, simulated
 
 EXPERTS, SLOTS, WIDTH, HIDDEN = 6, 2, 64, 32
 
@@ -38,15 +37,25 @@ def operands(tokens):
 
 
 @pytest.mark.parametrize(
-    ("device", "tokens"), [*product(["sim:nvidia", "sim:minimal"], [1, 24]), ("webgpu", 1)]
+    ("device", "tokens", "kernels"),
+    [
+        ("sim:nvidia", 1, "route one_pass one_pass"),
+        ("small", 72, "route group prepare direct group prepare direct add_slots"),
+        ("sim:minimal", 1, None),
+        ("sim:minimal", 24, None),
+        ("webgpu", 1, None),
+    ],
 )
-def test_a_norm_before_and_a_residual_after(device, tokens):
+def test_a_norm_before_and_a_residual_after(device, tokens, kernels):
+    device = simulated("nvidia", multiprocessors=1) if device == "small" else device
     g, (x, logits, gate_up, down), weight = builder(device), operands(tokens), gaussian(WIDTH)
     h, router = g.input("x", x.shape, F32), g.input("logits", logits.shape, F32)
     stacks = [Stack(gate_up.on(device))], Stack(down.on(device))
     y = routed_feed_forward(g, g.rms_norm(h, weight, 1e-5), router, SLOTS, *stacks, residual=h)
     executable = g.compile({"y": y})
-    assert len(executable.ops) == 3
+    if kernels:
+        plans = map(ag.device(device)._engine().plan, executable.ops)
+        assert [it.shader.name for plan in plans for it in plan.dispatches] == kernels.split()
     found = executable.run({"x": x, "logits": logits})["y"]
     assert_near(found - x, expected(normed(x, weight), logits, gate_up, down, "silu"))
 

@@ -166,7 +166,10 @@ class RoutedSchedule:
                 shader = prepare_shader(self._input, self._order, self._k_tiles, caps)
                 grid = shader.grid(groups.pairs // self._sharing, self._k_tiles)
                 yield Dispatch(
-                    RoutedPrePass(shader, op.slots // self._sharing, self._seated), buffers, params, grid
+                    RoutedPrePass(shader, op.slots // self._sharing, self._seated),
+                    buffers,
+                    params,
+                    grid,
                 )
             for slab, bottom in enumerate(accumulate(op.w.slabs)):
                 rows = range(bottom - op.w.slabs[slab], bottom)
@@ -211,7 +214,9 @@ class RoutedSchedule:
             to |= {"y_column_stride": 1, "y_split_stride": groups.pairs * n}
         x, row_blocks = None if self._order else self._input, -(-n // kernel.block_n)
         operands = Operands(packing, x, written, caps.f16_subnormals)
-        shader: RoutedProduct | SummedProduct = RoutedProduct(Product(kernel, operands), op.slots, self._sharing)
+        shader: RoutedProduct | SummedProduct = RoutedProduct(
+            Product(kernel, operands), op.slots, self._sharing
+        )
         grid = row_blocks, groups.blocks, self.splits
         if op.routing.summed:
             shader = SummedProduct(Product(kernel, replace(operands, slots=op.slots)), op.slots)
