@@ -92,11 +92,13 @@ def _k_tiles(problem: QuantizedMatmul, lanes: int) -> int:
     return k_tile_count(FORMATS[problem.w.format], problem.w.k, lanes)
 
 
-def _with_splits(kernel: Kernel, problem: QuantizedMatmul, wanted_workgroups: int) -> Choice:
-    """Split K until there are enough workgroups, while each keeps 512 of it or more."""
+def _with_splits(
+    kernel: Kernel, problem: QuantizedMatmul, wanted_workgroups: int, least_k: int = 512
+) -> Choice:
+    """Split K until there are enough workgroups, while each keeps `least_k` of it or more."""
     rows = max(problem.w.slabs, default=1)
     workgroups = -(-max(problem.m, 1) // kernel.block_m) * -(-rows // kernel.block_n)
-    return Choice(kernel, max(1, min(wanted_workgroups // workgroups, problem.w.k // 512, 16)))
+    return Choice(kernel, max(1, min(wanted_workgroups // workgroups, problem.w.k // least_k, 16)))
 
 
 def tiles_for(caps: Caps, tokens: int) -> list[MatrixTile]:
@@ -104,7 +106,14 @@ def tiles_for(caps: Caps, tokens: int) -> list[MatrixTile]:
     return sorted(caps.tiles, key=lambda tile: (-tile.k, tile.n > tokens, -tile.m * tile.n))
 
 
+def _is_narrow(problem: QuantizedMatmul, caps: Caps) -> bool:
+    """As a router is: the usual blocks would leave most of a GPU idle, each on a long K."""
+    return caps.kind != "cpu" and problem.w.n <= 2 * processors(caps) and problem.w.k >= 1024
+
+
 def _matvec(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
+    if _is_narrow(problem, caps) and problem.m <= 8:
+        yield Choice(MatVec(1, 4, rows=1, k_groups=16))
     tokens = min(_power_of_two(problem.m), 4)
     for groups in (16, 8, 4):
         if groups == 4 or groups < 2 * _k_tiles(problem, 4):
@@ -112,6 +121,8 @@ def _matvec(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
 
 
 def _packed(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
+    if _is_narrow(problem, caps) and problem.m <= 2048:
+        yield _with_splits(Packed(32, 64, 4, 4), problem, 4 * processors(caps), least_k=128)
     if problem.m > 64 and problem.w.n > 64:
         yield _with_splits(Packed(128, 128, tokens=8, rows=8), problem, 2 * processors(caps))
     kernel = Packed(64, 64, tokens=8, rows=4) if problem.m > 32 else Packed(32, 64, 4, 4)
