@@ -257,7 +257,7 @@ def test_on_a_device(tmp_path, monkeypatch):
             assert found.logprob == pytest.approx(row[found.id], abs=0.02)
 
 
-@pytest.mark.parametrize("case", ["qwen35", "gemma3"])
+@pytest.mark.parametrize("case", ["qwen35", "phi3 fused"])
 def test_drafts_are_taken_back_from_recurrent_and_sliding_layers(tmp_path, case):
     path = write_family(tmp_path / "m.gguf", case, CASES[case])
     reference, scheduler = Reference(path), Model(path, "sim:nvidia").scheduler

@@ -55,11 +55,22 @@ STORY = (
     "is done. Some residents welcomed the plan, while others fear that a wider bridge will bring "
     "more lorries through the market square."
 )
+EDIT = (
+    "Change the default tax to 0.25 in this file, and write out the whole file."
+    f"\n\n```python\n{CODE}```"
+)
+CHAT = (
+    "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face"
+    "<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+)
+# Unless its answer is begun for it, so small a model often writes about the file instead.
 TASKS = {
-    "Editing a file": "Change the default tax to 0.25 in this file, and write out the whole file."
-    f"\n\n```python\n{CODE}```",
-    "Summarising": f"Summarise this article.\n\n{STORY}",
-    "Free chat": "I have a free weekend and have never cooked before. What should I try, and why?",
+    "Editing a file, given its first line": CHAT.format(EDIT) + "```python\nimport csv",
+    "Editing a file": CHAT.format(EDIT),
+    "Summarising": CHAT.format(f"Summarise this article.\n\n{STORY}"),
+    "Free chat": CHAT.format(
+        "I have a free weekend and have never cooked before. What should I try, and why?"
+    ),
 }
 
 
@@ -67,8 +78,8 @@ def measure_gain(options: Options) -> Iterator[Reading]:
     """Seconds a token, after the first, over sampled answers. Both sides draw the same ones."""
     seeds, most, repeats = (1, 4, 1) if options.tiny else (5, 256, 2)
     with Model(options.inputs / "smol-Q4_K_M.gguf") as model:
-        for task, question in TASKS.items():
-            ask = partial(model.generate, [{"role": "user", "content": question}], max_tokens=most)
+        for task, prompt in TASKS.items():
+            ask = partial(model.generate, prompt, max_tokens=most)
             runs: dict[str, list[list]] = {"auto": [], "off": []}
             for _ in range(1 + repeats):  # the first time compiles, records and warms up
                 for own in runs.values():
