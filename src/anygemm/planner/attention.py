@@ -114,13 +114,15 @@ class Attentions(Family[Attention]):
         return Listed(tuple(work.dispatches), choice.splits, work.scratch_bytes)
 
     def _for_singles(self, op: Attention, caps: Caps) -> Choice:
-        aside = dict(caps.set_aside)
+        """Only a plan's own kernel gives way if it spills, so this one is kept small."""
+        aside, most = dict(caps.set_aside), caps.max_invocations if caps.traits.timed else 256
         return next(
             choice
             for name in _ONE_TOKEN
             if name not in aside and not self.kernel_refusal(name, op, caps)
             for choice in _candidates(name, op, op.tokens - chunk_tokens(op), caps)
-            if not self.config_refusal(choice.kernel, op, caps)
+            if choice.kernel.workgroup_size <= most
+            and not self.config_refusal(choice.kernel, op, caps)
         )
 
     def bucket(self, op: Attention) -> Bucket:

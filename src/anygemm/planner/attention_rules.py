@@ -83,7 +83,8 @@ def _step(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
     rows, depth = op.batch * tokens * op.heads, op.depth * max(octets // 16, 1)
     is_deep, sequences = depth > _DEEPEST_UNSPLIT, op.batch * tokens
     is_shared = is_deep and sequences * op.depth > _MOST_REREAD and rows * depth > 2**18
-    block = 4 if is_shared else 2 if rows > 2 * count else 1
+    most_shared = 4 if caps.traits.registers is None else 2  # Mesa's compilers spill with 4
+    block = most_shared if is_shared else 2 if rows > 2 * count else 1
     team = min(max(octets // 2, 1) if block > 1 or depth > 256 or octets > 16 else octets, lanes)
     own = octets // team  # in a lane
     block = min(block, op.heads // op.kv_heads, max(8 // own, 1))

@@ -109,7 +109,7 @@ class StepKernel:
     def registers(self) -> int:
         """For queries, sums, scores and what is on its way."""
         config, own = self.config, -(-self.form.size // (8 * self.config.team))
-        loaded = config.unroll * (8 if self.form.packed else 16)
+        loaded = config.unroll * {"f16": 8, "q8_0": 10, "any": 16}[self.form.storage]
         return own * (16 * config.block + loaded) + config.block * config.unroll
 
     def program(self) -> Program:
