@@ -6,11 +6,13 @@ import pytest
 import anygemm as ag
 from anygemm.core.op import F32
 from anygemm.graph.experts import Stack, routed_feed_forward
+from anygemm.measure.harness import Harness
+from anygemm.runtime import verification
 from tests.graph.test_builder import assert_near, builder, normed
 from tests.ops.test_experts import stack
 from tests.oracle import ACTIVATIONS, Sample, gaussian, simulated
 
-EXPERTS, SLOTS, WIDTH, HIDDEN = 6, 2, 64, 32
+EXPERTS, SLOTS, WIDTH, HIDDEN = 6, 3, 128, 96
 
 
 def expected(x, logits, gate_up, down, activation, biases=(0, 0), scales=1):
@@ -39,8 +41,9 @@ def operands(tokens):
 @pytest.mark.parametrize(
     ("device", "tokens", "kernels"),
     [
-        ("sim:nvidia", 1, "route one_pass one_pass"),
-        ("small", 72, "route group prepare direct group prepare direct add_slots"),
+        ("sim:nvidia", 1, "one_pass one_pass"),
+        ("small", 16, "group prepare direct group prepare direct add_slots"),
+        ("small", 17, "route group prepare direct group prepare direct add_slots"),
         ("sim:minimal", 1, None),
         ("sim:minimal", 24, None),
         ("webgpu", 1, None),
@@ -76,3 +79,17 @@ def test_separate_stacks_with_biases_and_scales(device, tokens, activation):
     y = routed_feed_forward(g, *given, Stack(down.on(device), biases[1]), activation, scales)
     found = g.compile({"y": y}).run({"x": x, "logits": logits})["y"]
     assert_near(found, expected(x, logits, gate_up, down, activation, biases, scales))
+
+
+@pytest.mark.parametrize("tokens", [1, 8])
+def test_the_check_on_first_use_runs_the_very_shaders(tokens):
+    device = simulated("nvidia", multiprocessors=1)
+    g, (x, logits, gate_up, down), engine = builder(device), operands(tokens), device._engine()
+    given = g.input("x", x.shape, F32), g.input("logits", logits.shape, F32), SLOTS
+    stacks = [Stack(gate_up.on(device))], Stack(down.on(device))
+    y = routed_feed_forward(g, *given, *stacks, scales=gaussian(EXPERTS), residual=given[0])
+    for plan in map(engine.plan, g.compile({"y": y}).ops):
+        compiled = set(engine.compiled)
+        assert verification.fault(engine, plan) is None
+        assert plan.kernel not in {it.name for it in set(engine.compiled) - compiled}
+        assert tokens > 1 or Harness(device, plan.problem).is_right(plan)

@@ -99,7 +99,7 @@ def test_the_environment_names_the_default_layout(layout, monkeypatch):
     monkeypatch.setenv("ANYGEMM_LAYOUT", layout.upper())
     assert SAMPLE.on("sim:nvidia").layout == layout
     assert SAMPLE.on("sim:nvidia", "k_major").layout == "k_major"
-    assert Sample(SAMPLE.raw.reshape(2, 16, -1), "Q8_0").on("sim:nvidia").layout == "rows"
+    assert Sample(SAMPLE.raw.reshape(2, 16, -1), "Q8_0").on("sim:nvidia").layout == layout
 
 
 @pytest.mark.parametrize("features", ["coopmat", "subgroups", "f16", "int8, F16,subgroups"])

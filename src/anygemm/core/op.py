@@ -73,4 +73,7 @@ class Op(Protocol):
         """The outputs, from inputs whose floats are float64."""
 
     def tolerance(self, arrays: Arrays, precision: Precision) -> Array | float:
-        """How far a sound kernel's result may be from the reference, apart from its rounding."""
+        """How far a sound kernel's result may be from the reference, apart from its rounding.
+
+        An array is for the output "y".
+        """

@@ -1,13 +1,12 @@
 """A mixture of experts as steps of a graph."""
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from anygemm.core.op import F32, I32, Array, Op, Stored, TensorSpec
-from anygemm.core.ops.experts import Route
 from anygemm.core.ops.matmul import Glu, RmsNorm, Strided
 from anygemm.core.terms import Read
 from anygemm.graph import fusion
@@ -15,7 +14,7 @@ from anygemm.graph.builder import Builder
 from anygemm.graph.steps import OpStep, Specs, precision_for
 from anygemm.graph.values import Lazy, Placed, Value
 from anygemm.ops import linear
-from anygemm.ops.operands import float_type
+from anygemm.ops.operands import FLOAT_TYPES
 from anygemm.runtime.internals import stored_of
 from anygemm.runtime.weight import Weight
 
@@ -44,22 +43,21 @@ def routed_feed_forward(
     "clamped_swiglu". `scales` multiply each expert's share.
     """
     pairs, hidden = (x.shape[0], slots), down.weight.shape[-1]
-    ids, shares = g.apply(
-        partial(_route, slots),
-        {"ids": (pairs, I32), "shares": (pairs, F32)},
-        logits=logits,
-        **({} if scales is None else {"scales": np.ascontiguousarray(scales, F32)}),
-    )
+    ids, shares = Placed.fresh(I32, pairs), Placed.fresh(F32, pairs)
+    routing = {"logits": g.place(logits), "shares": shares}  # the first product does that too
+    if scales is not None:
+        routing["scales"] = g.place(np.ascontiguousarray(scales, F32))
 
     fused = fusion.prologue(x) if isinstance(x, Lazy) else None
     source, prologue, norm = fused or (g.place(x), None, None)
     both = Placed.fresh(source.storage.dtype, (*pairs, 2 * hidden))
     halves = [both.viewed(both.view.split(2, 2).indexed((..., i, slice(None)))) for i in range(2)]
-    given = {"x": source, "ids": g.place(ids), **({"norm": norm} if norm else {})}
+    given = {"x": source, "ids": ids, **({"norm": norm} if norm else {})}
     for stack, y in zip(gate_up, halves if len(gate_up) > 1 else [both], strict=True):
-        _product(g, stack, prologue, given | {"y": y})
+        _product(g, stack, prologue, given | routing | {"y": y})
+        routing = {}
 
-    given = {"ids": g.place(ids), "shares": g.place(shares)}
+    given = {"ids": ids, "shares": shares}
     given["y"] = Placed.fresh(both.storage.dtype, (x.shape[0], down.weight.shape[-2]))
     if residual is not None:
         given["residual"] = g.place(residual)
@@ -77,13 +75,6 @@ def _clamped_swiglu(g: Builder, gate: Value, up: Value) -> Lazy:
     return g.multiply(gated, g.add(up, one))
 
 
-def _route(slots: int, specs: Specs) -> Op:
-    logits = specs["logits"]
-    (m, experts), strides, offset = logits.view
-    at = Strided(float_type("logits", logits), offset, *strides)
-    return Route(m, experts, slots, at, "scales" in specs)
-
-
 def _product(
     g: Builder, stack: Stack, prologue: RmsNorm | Glu | None, operands: dict[str, Placed]
 ) -> Lazy:
@@ -92,8 +83,8 @@ def _product(
 
     if stack.bias is not None:
         operands["bias"] = g.place(stack.bias)
-    y = operands["y"]
-    g.emit(OpStep(y, make, operands, ("y",), stack.weight), F32)
+    y, written = operands["y"], ("y", "ids", "shares") if "logits" in operands else ("y",)
+    g.emit(OpStep(y, make, operands, written, stack.weight), F32)
     return Lazy(y.view.shape, F32, Read(y))
 
 
@@ -101,14 +92,16 @@ def _product(
 def _routed(
     w: Stored, prologue: RmsNorm | Glu | None, precision: str | None, **specs: TensorSpec
 ) -> Op:
-    ids, y, summed = specs["ids"].view, specs["y"], "shares" in specs
+    ids, y, logits = specs["ids"].view, specs["y"], _strided(specs.get("logits"))
+    summed = "shares" in specs and not logits
     if summed:  # all slots have the one row
         y = y._replace(view=y.view.indexed((slice(None), None)).broadcast((*ids.shape, w.n)))
     given = specs["x"], w, (), specs.get("bias"), y, None, precision_for(w, precision), None, ids
     ((_, op),) = linear.describe(*given).problems
     assert op.experts
-    op = op._replace(prologue=prologue, experts=op.experts._replace(summed=summed))
-    if not (residual := specs.get("residual")):
-        return op
-    at = Strided(float_type("residual", residual), residual.view.offset, *residual.view.strides)
-    return op._replace(residual=at)
+    routing = op.experts._replace(summed=summed, logits=logits, scaled="scales" in specs)
+    return op._replace(prologue=prologue, experts=routing, residual=_strided(specs.get("residual")))
+
+
+def _strided(matrix: TensorSpec | None) -> Strided | None:
+    return matrix and Strided(FLOAT_TYPES[matrix.dtype], matrix.view.offset, *matrix.view.strides)

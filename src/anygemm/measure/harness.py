@@ -101,7 +101,7 @@ class Harness:
             for _ in range(nbytes and copy_count(nbytes, is_gpu(device)) - 1)
         ]
         self._routings: list[dict[str, Allocation]] = [{}]
-        if isinstance(op, RoutedMatmul):
+        if isinstance(op, RoutedMatmul) and not op.route:
             self._routings += self._other_routings(op, arrays["ids"])
         self._oracle = Oracle(op, arrays, _CHECKED_ROWS)
 

@@ -9,7 +9,7 @@ import numpy as np
 from anygemm.core.op import F16, Array, Op, Precision
 from anygemm.core.ops.matmul import WORST_ELEMENT
 from anygemm.measure.parts import part_of
-from anygemm.runtime.self_test import mismatch
+from anygemm.runtime.self_test import mismatch, tolerance_of
 
 
 class Oracle:
@@ -30,7 +30,8 @@ class Oracle:
 
     def accepts(self, name: str, found: Array, precision: Precision) -> bool:
         """Whether an output's part is right, in every element and in the mean."""
-        expected, tolerance = self._expected[name], self._op.tolerance(self._arrays, precision)
+        expected = self._expected[name]
+        tolerance = tolerance_of(name, self._op.tolerance(self._arrays, precision))
         size, rounding = _rms(expected), 2.0**-11 if found.dtype == F16 else 1e-6
         # A single number is meant for results near 1, and a mean of many values is far smaller.
         usual = _rms(tolerance) / WORST_ELEMENT if np.ndim(tolerance) else tolerance * min(size, 1)

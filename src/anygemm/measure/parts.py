@@ -48,8 +48,11 @@ def _of_routed(op: RoutedMatmul, arrays: Arrays, rows: int) -> Part:
     picked |= {name: arrays[name][:, it] for name, it in columns.items() if name in arrays}
     if op.residual:
         picked["residual"] = arrays["residual"][np.ix_(tokens, taken)]
-    slots = () if op.routing.summed else (np.arange(op.slots),)
-    return Part(op, picked, {"y": (*slots, tokens, taken)})
+    if op.route:
+        picked["logits"] = arrays["logits"][tokens]
+    pairs = np.arange(op.slots), tokens
+    y = (tokens, taken) if op.routing.summed else (*pairs, taken)
+    return Part(op, picked, {**dict.fromkeys(op.outputs, pairs), "y": y})
 
 
 @part_of.register

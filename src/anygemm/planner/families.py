@@ -7,14 +7,13 @@ from anygemm.core.ops.attention import Attention
 from anygemm.core.ops.delta_net import DeltaNet
 from anygemm.core.ops.elementwise import Elementwise, Gather, Pool, Rowwise
 from anygemm.core.ops.embedding import Embedding
-from anygemm.core.ops.experts import Route, RoutedMatmul
+from anygemm.core.ops.experts import RoutedMatmul
 from anygemm.core.ops.matmul import Convolution, DenseMatmul, QuantizedMatmul
 from anygemm.core.ops.sample import Sample
 from anygemm.planner import elementwise, embedding
 from anygemm.planner.attention import Attentions
 from anygemm.planner.delta_net import DeltaNets
 from anygemm.planner.experts.family import RoutedProducts
-from anygemm.planner.experts.route import plan_route
 from anygemm.planner.family import Family, OneKernel
 from anygemm.planner.matmul.families import Convolutions, DenseProducts, QuantizedProducts
 from anygemm.planner.sampling import Samples
@@ -22,7 +21,6 @@ from anygemm.planner.sampling import Samples
 FAMILIES: dict[type[Op], Family[Any]] = {
     QuantizedMatmul: QuantizedProducts(),
     RoutedMatmul: RoutedProducts(),
-    Route: OneKernel("route", plan_route),
     DenseMatmul: DenseProducts(),
     Convolution: Convolutions(),
     Attention: Attentions(),

@@ -41,9 +41,13 @@ def fault(binder: Binder, plan: Plan[Any], precision: Precision) -> str | None:
             found = np.empty(view.reach().stop, dtype)
             with binder:
                 binder.backend.read(memory[name].buffer, 0, found.view(np.uint8))
-            if why := mismatch(view.over(found), expected, tolerance):
+            if why := mismatch(view.over(found), expected, tolerance_of(name, tolerance)):
                 return why
     return None
+
+
+def tolerance_of(output: str, tolerance: Array | float) -> Array | float:
+    return tolerance if output == "y" or not np.ndim(tolerance) else 0.0
 
 
 def upload_nan(binder: Binder, nbytes: int) -> Allocation:

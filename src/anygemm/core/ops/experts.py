@@ -28,6 +28,9 @@ from anygemm.core.ops.matmul import (
 )
 from anygemm.core.views import View, closed
 
+MOST_CHOOSING = 16
+"""The most tokens whose experts a product's own shaders choose; each workgroup repeats that."""
+
 
 class Route(NamedTuple):
     """Each token's `slots` largest logits, largest first and ties to the lower number.
@@ -52,29 +55,12 @@ class Route(NamedTuple):
         view = View.contiguous((self.m, self.slots))
         return {"ids": TensorSpec(view, I32), "shares": TensorSpec(view, F32)}
 
-    @property
-    def work(self) -> int:
-        return self.m * self.experts**2
-
-    def summary(self) -> str:
-        return f"{self.slots} of {self.experts} experts for {self.m} tokens"
-
-    def miniature(self, config: Any) -> "Route":
-        m = min(self.m, 3)
-        return self._replace(m=m, logits=packed_rows(self.logits, m, self.experts))
-
-    def example(self, rng: Rng) -> Arrays:
-        return {}
-
     def reference(self, arrays: Arrays) -> dict[str, Array]:
         ids = np.argsort(-arrays["logits"], axis=1, kind="stable")[:, : self.slots]
         top = np.take_along_axis(arrays["logits"], ids, 1)
         shares = np.exp(top - top[:, :1])
         shares /= shares.sum(1, keepdims=True)
         return {"ids": ids, "shares": shares * arrays["scales"][ids] if self.scaled else shares}
-
-    def tolerance(self, arrays: Arrays, precision: Precision) -> float:
-        return 0.0
 
 
 class RoutedMatmul(QuantizedMatmul):
@@ -83,6 +69,8 @@ class RoutedMatmul(QuantizedMatmul):
     The one axis of the batch counts the slots, and the bias has a row for each expert. An id
     outside the stack gives NaN. If `summed`, y is M × N: the slots' results times "shares",
     contiguous f32 [M, slots], added up, and then any residual.
+
+    With `logits`, it first does a `Route`, whose inputs and outputs are then its own.
     """
 
     __slots__ = ()
@@ -102,12 +90,25 @@ class RoutedMatmul(QuantizedMatmul):
 
     @property
     def inputs(self) -> dict[str, TensorSpec | Stored]:
-        offset, token_stride, slot_stride, summed = self.routing
-        pairs = self.slots, self.m
-        own = {"ids": TensorSpec(View(pairs, (slot_stride, token_stride), offset), I32)}
-        if summed:
+        return {**super().inputs, **(self.route.inputs if self.route else self.of_pairs)}
+
+    @property
+    def outputs(self) -> dict[str, TensorSpec]:
+        return {**super().outputs, **(self.of_pairs if self.route else {})}
+
+    @property
+    def of_pairs(self) -> dict[str, TensorSpec]:
+        """The ids and any shares, as [slots, M]."""
+        at, pairs = self.routing, (self.slots, self.m)
+        own = {"ids": TensorSpec(View(pairs, (at.slot_stride, at.token_stride), at.offset), I32)}
+        if at.summed or at.logits:
             own["shares"] = TensorSpec(View(pairs, (1, self.slots)), F32)
-        return {**super().inputs, **own}
+        return own
+
+    @property
+    def route(self) -> Route | None:
+        at = self.routing
+        return at.logits and Route(self.m, self.matrices, self.slots, at.logits, at.scaled)
 
     @property
     def work(self) -> int:
@@ -127,12 +128,18 @@ class RoutedMatmul(QuantizedMatmul):
         return f"{super().summary()}, among {self.matrices} experts{summed}"
 
     def miniature(self, config: Any) -> Self:
-        """Three experts, in two banks if there are several, with a block of pairs or two each."""
-        banks = (2, 1) if len(self.w.banks) > 1 else (3,)
+        """Three experts, unless its shaders may choose among them; two banks for several."""
+        m, routing = min(self.m, 3 * config.block_m // self.slots + 1), self.routing
+        chooses = routing.logits if self.m <= MOST_CHOOSING else None
+        logits, count = (
+            chooses and packed_rows(chooses, m, self.matrices),
+            self.matrices if chooses else 3,
+        )
+        banks = (count - 1, 1) if len(self.w.banks) > 1 else (count,)
         small = self._replace(
-            m=min(self.m, 3 * config.block_m // self.slots + 1),
+            m=m,
             w=shrunk_weight(self.w, config.block_n + 1)._replace(banks=banks),
-            experts=Routing(0, self.slots, 1, self.routing.summed),
+            experts=Routing(0, self.slots, 1, routing.summed, logits, routing.scaled),
         )
         for name, spec in {**small.inputs, **small.outputs}.items():
             if name in ("x", "y", "bias", "residual") and isinstance(spec, TensorSpec):
@@ -145,7 +152,8 @@ class RoutedMatmul(QuantizedMatmul):
         return {"ids": orders[np.arange(self.slots) % self.matrices]}
 
     def reference(self, arrays: Arrays) -> dict[str, Array]:
-        (x, w), ids = self.factors(arrays), arrays["ids"]
+        (x, w), routed = self.factors(arrays), self._routed(arrays)
+        ids = {**arrays, **routed}["ids"]
         y = np.empty((*ids.shape, w.shape[1]))
         for expert in np.unique(ids):
             y[ids == expert] = x[ids == expert] @ w[expert].T
@@ -153,11 +161,17 @@ class RoutedMatmul(QuantizedMatmul):
         y = ACTIVATIONS[self.activation](y) if self.activation else y
         if self.routing.summed:
             y = (y * arrays["shares"][..., None]).sum(0) + arrays.get("residual", 0.0)
-        return {"y": y}
+        return {"y": y, **routed}
+
+    def _routed(self, arrays: Arrays) -> dict[str, Array]:
+        found = self.route.reference(arrays) if self.route else {}
+        return {name: it.T for name, it in found.items()}
 
     def tolerance(self, arrays: Arrays, precision: Precision) -> Array:
         x, w = (np.linalg.norm(it, axis=-1) for it in self.factors(arrays))
-        usual: Array = x[..., None] * w[arrays["ids"]] / sqrt(max(self.w.k, 1))
+        usual: Array = (
+            x[..., None] * w[{**arrays, **self._routed(arrays)}["ids"]] / sqrt(max(self.w.k, 1))
+        )
         if self.routing.summed:
             usual = np.linalg.norm(usual * arrays["shares"][..., None], axis=0)
         return WORST_ELEMENT * ERROR_BOUNDS[precision] * usual

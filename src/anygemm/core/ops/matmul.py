@@ -140,6 +140,8 @@ class Routing(NamedTuple):
     token_stride: int
     slot_stride: int
     summed: bool = False
+    logits: Strided | None = None
+    scaled: bool = False
 
 
 class Matmul(NamedTuple):

@@ -5,11 +5,14 @@ earlier experts, which bounds the blocks that they fill, and so it knows where i
 waiting for another. Blocks in the gaps are marked as empty.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
+from anygemm.core.ops.experts import MOST_CHOOSING
+from anygemm.kernels.experts.route import RouteKernel
 from anygemm.lang import (
     Builder,
     Index,
@@ -77,12 +80,20 @@ class Group:
     slots: int
     block: int
     invocations: int
+    route: RouteKernel | None = None  # which each workgroup then does first, for a few tokens
+    subgroup_size: int | None = None
 
     def program(self) -> Program:
-        with Builder(self.name, self.invocations) as b:
+        with Builder(
+            self.name,
+            self.invocations,
+            subgroup_size=self.subgroup_size,
+            f16_subnormals=bool(self.route and self.route.f16_subnormals),
+        ) as b:
             groups, own = b.buffer("groups", u32, writable=True), b.workgroup[0]
+            ids = self._chosen(b) if self.route else partial(expert_of, b, slots=self.slots)
             counts = Var(typed(0, u32))  # of its own pairs, and of earlier ones in the high half
-            with self._each(b) as found:
+            with self._each(b, ids) as found:
                 for _, expert in found:
                     earlier = select(expert < own, typed(1 << 16, u32), 0)
                     counts.value += select(expert.eq(own), 1, earlier)
@@ -94,7 +105,7 @@ class Group:
                 expert = select(block * self.block < end, own, EMPTY)
                 groups.view(u32x2)[block] = vector([expert, end])
             seat = Var(first * self.block + (ahead & 0xFFFF))
-            with when((counts.value & 0xFFFF).ne(0)), self._each(b) as found:
+            with when((counts.value & 0xFFFF).ne(0)), self._each(b, ids) as found:
                 for pair, expert in found:
                     with when(expert.eq(own)):
                         groups[b.param("pairs_at") + seat.value] = pair
@@ -102,16 +113,29 @@ class Group:
                         seat.value += 1
         return b.program
 
+    def _chosen(self, b: Builder) -> Callable[[Value], Value]:
+        assert self.route and self.subgroup_size
+        ids = b.shared("chosen", u32, MOST_CHOOSING * self.slots)
+        tokens, subgroups = b.param("pairs") // self.slots, self.invocations // self.subgroup_size
+        with loop(b.subgroup, tokens, subgroups) as token:
+            expert = self.route.in_a_subgroup(b, token, self.slots, b.workgroup[0].eq(0))
+            with when(b.lane < self.slots):
+                ids[token * self.slots + b.lane] = expert
+        barrier()
+        return ids.__getitem__
+
     def _first_block(self, pairs_before: Value, expert: Value) -> Value:
         return minimum(pairs_before, pairs_before // self.block + expert)
 
     @contextmanager
-    def _each(self, b: Builder) -> Iterator[list[tuple[Value, Value]]]:
+    def _each(
+        self, b: Builder, ids: Callable[[Value], Value]
+    ) -> Iterator[list[tuple[Value, Value]]]:
         """An invocation's pairs with their experts, a few at a time."""
         step, count = self.invocations, b.param("pairs")
         with loop(b.invocation, count, _TOGETHER * step) as first:
             pairs = [first + i * step for i in range(_TOGETHER)]
-            experts = [expert_of(b, minimum(pair, count - 1), self.slots) for pair in pairs]
+            experts = [ids(minimum(pair, count - 1)) for pair in pairs]
             yield [
                 (at, select(at < count, it, EMPTY)) for at, it in zip(pairs, experts, strict=True)
             ]

@@ -12,6 +12,7 @@ from functools import partial
 
 from anygemm.core.plan import Shader
 from anygemm.kernels.experts.group import expert_of, place_of
+from anygemm.kernels.experts.route import RouteKernel
 from anygemm.kernels.matmul.add_splits import AddSplits
 from anygemm.kernels.matmul.base import Kernel, Product
 from anygemm.kernels.matmul.parts.output import Output, OutputWriter
@@ -25,6 +26,7 @@ from anygemm.lang import (
     minimum,
     opaque,
     select,
+    subgroup_shuffle,
     u32,
     u32x2,
     when,
@@ -82,6 +84,7 @@ class RoutedProduct(_Routed):
 
     shader: Product
     sharing: int  # pairs to a prepared token, for a kernel that gathers those
+    route: RouteKernel | None = None  # which each subgroup then does, as far as its pair's slot
 
     @contextmanager
     def _enclose(self, b: Builder) -> Iterator[None]:
@@ -89,7 +92,7 @@ class RoutedProduct(_Routed):
         row_block, block, split = b.workgroup
         b.workgroup = block, row_block, split
         if kernel.block_m == 1:
-            expert = expert_of(b, block, self.slots)
+            expert = self._expert_of(b, block, row_block | split)
             self._redirect(b, lambda _: block)
         else:
             groups, pairs_at = b.buffer("groups", u32), b.param("pairs_at")
@@ -110,6 +113,13 @@ class RoutedProduct(_Routed):
                 writer.write(
                     block * kernel.block_m + token, row_block * kernel.block_n + row, _nan()
                 )
+
+    def _expert_of(self, b: Builder, pair: Value, part: Value) -> Value:
+        if not self.route:
+            return expert_of(b, pair, self.slots)
+        token, slot = divmod(pair, self.slots)
+        writes = (part | slot | b.subgroup).eq(0)
+        return subgroup_shuffle(self.route.in_a_subgroup(b, token, slot + 1, writes), slot)
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,14 @@ import numpy as np
 from anygemm.core.caps import Caps
 from anygemm.core.errors import SizeError
 from anygemm.core.op import F32, TensorSpec
-from anygemm.core.ops.experts import RoutedMatmul
+from anygemm.core.ops.experts import MOST_CHOOSING, RoutedMatmul
 from anygemm.core.ops.matmul import Glu, RmsNorm
 from anygemm.core.plan import Dispatch, Extent
 from anygemm.core.views import View
 from anygemm.formats import FORMATS
 from anygemm.kernels.experts.add_slots import AddSlots
 from anygemm.kernels.experts.group import MOST_PAIRS, Group, Groups
+from anygemm.kernels.experts.route import RouteKernel
 from anygemm.kernels.experts.routed import (
     RoutedAddSplits,
     RoutedPrePass,
@@ -30,12 +31,14 @@ from anygemm.kernels.matmul.parts.weights import k_tile_count, slab_params
 from anygemm.layouts import find_packing
 from anygemm.planner.cutting import MOST_SCRATCH_BYTES, boxes, fitting_box, halved, window
 from anygemm.planner.devices import submission_work
+from anygemm.planner.experts.route import plan_route, route_kernel, route_operands
 from anygemm.planner.family import Choice, Schedule
 from anygemm.planner.matmul.pre_pass import moved
 from anygemm.planner.matmul.quantized_rules import prepare_shader
 from anygemm.planner.matmul.quantized_schedule import input_of, lies_in_fours
 
 _BINDINGS = 4  # w, x, y, and the ids or their groups
+_MOST_KEYS = 16  # logits that a lane holds while it chooses
 
 
 def bindings(op: RoutedMatmul) -> int:
@@ -53,9 +56,7 @@ def _output(op: RoutedMatmul, caps: Caps) -> Output:
 def _by_token(op: RoutedMatmul) -> dict[str, TensorSpec]:
     """The operands that have tokens, as [token, …]. With a `Glu`, x is the gate."""
     own = {name: op.spec(name) for name in ("x", "y", "residual") if getattr(op, name)}
-    for name, spec in op.inputs.items():
-        if name in ("ids", "shares") and isinstance(spec, TensorSpec):
-            own[name] = spec
+    own |= op.of_pairs
     for name, (view, dtype) in own.items():
         if name not in ("y", "residual") or not op.routing.summed:
             own[name] = TensorSpec(view.permuted(1, 0, *range(2, len(view.shape))), dtype)
@@ -114,6 +115,21 @@ class RoutedSchedule:
             for (name, size), start in zip(sizes.items(), starts, strict=True)
         }
 
+    def _inner_route(self) -> RouteKernel | None:
+        """The op's, if `group` or a product pair by pair has the subgroups to do it."""
+        op, caps, route, lanes = self._op, self._caps, self._op.route, self._kernel.pinned_lanes
+        if (
+            not route
+            or not lanes
+            or op.m > MOST_CHOOSING
+            or op.slots > lanes
+            or caps.max_subgroups * lanes < 128
+        ):
+            return None
+        if op.matrices > _MOST_KEYS * lanes or bindings(op) + 3 > caps.max_bindings:
+            return None
+        return route_kernel(route, caps)
+
     def _groups(self, tokens: int) -> Groups:
         return Groups(tokens * self._op.slots, self._op.matrices, self._kernel.block_m)
 
@@ -151,7 +167,9 @@ class RoutedSchedule:
         return tokens
 
     def dispatches(self) -> Iterator[Dispatch]:
-        op, caps = self._op, self._caps
+        op, caps, route = self._op, self._caps, self._inner_route()
+        if op.route and not route:
+            yield from plan_route(op.route, caps)
         for (tokens,) in boxes((op.m,), (self._chunk,)):
             groups = self._groups(len(tokens))
             buffers, params = self._inputs(tokens)
@@ -159,7 +177,9 @@ class RoutedSchedule:
             params |= {**groups.params, "pairs": groups.pairs, "experts": op.matrices, "m": m}
             params |= {"k": op.w.k, "k_tiles": self._k_tiles, "split_k_tiles": self._split_k_tiles}
             if self._grouped:
-                group = Group(op.slots, groups.block, min(caps.max_invocations, 256) // 16 * 16)
+                lanes = self._kernel.pinned_lanes if route else None
+                most = min(caps.max_invocations, caps.max_subgroups * lanes if lanes else 256)
+                group = Group(op.slots, groups.block, 256 if most >= 256 else 128, route, lanes)
                 yield Dispatch(group, buffers, params, (op.matrices + 1, 1, 1))
             if self._order:
                 params = {**params, "x_scales": self._order.scales_at(m, self._k_tiles)}
@@ -186,6 +206,9 @@ class RoutedSchedule:
             ups = view._replace(offset=view.offset + prologue.up).part([tokens])
             up = window("x", TensorSpec(ups, dtype), self._caps)
             buffers["up"], params["up_offset"] = up.extent, up.params["x_offset"]
+        if op.route and self._inner_route():
+            own = route_operands(op.route, tokens, self._caps)
+            buffers, params = own[0] | buffers, own[1] | params
         return buffers | self._scratch, params
 
     def _products(
@@ -213,9 +236,10 @@ class RoutedSchedule:
             to = params | {"y_offset": 0, "y_token_stride": op.slots * n, "y_slot_stride": n}
             to |= {"y_column_stride": 1, "y_split_stride": groups.pairs * n}
         x, row_blocks = None if self._order else self._input, -(-n // kernel.block_n)
+        route = None if self._grouped else self._inner_route()
         operands = Operands(packing, x, written, caps.f16_subnormals)
         shader: RoutedProduct | SummedProduct = RoutedProduct(
-            Product(kernel, operands), op.slots, self._sharing
+            Product(kernel, operands), op.slots, self._sharing, route
         )
         grid = row_blocks, groups.blocks, self.splits
         if op.routing.summed:
