@@ -45,6 +45,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path)
     parser.add_argument("--window", type=int, default=256)
     parser.add_argument("--windows", type=int, default=4)
+    parser.add_argument("--precision")
     args = parser.parse_args()
     text = args.text.read_text("utf-8") if args.text else topics["execmodel"] + topics["types"]
     tools, agree = LlamaTools(args.llama_cpp), True
@@ -57,7 +58,7 @@ def main() -> None:
             continue
         theirs = tools.perplexity(path, text, args.window, args.windows)
         ids = tools.tokenize(path, anchors.TEXT + text)
-        with Model(path, context=max(args.window, 256)) as model:
+        with Model(path, context=max(args.window, 256), precision=args.precision) as model:
             same = model.tokenize(anchors.TEXT + text) == ids
             print(f"{path.name} on {model.device.name}")
             print(f"  {len(ids)} ids, {'the same' if same else 'DIFFERENT'}", flush=True)

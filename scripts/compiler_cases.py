@@ -116,8 +116,10 @@ def cases() -> dict[str, Case]:
         for format, ms in PRODUCTS.items()
         for m in ms
     }
-    for m in (1, 8, 512):
-        found[f"product Q4_K M={m} int8"] = partial(product, format="Q4_K", m=m, precision="int8")
+    for format, m in (("Q4_K", 1), ("Q6_K", 1), ("Q4_K", 8), ("Q4_K", 512), ("Q6_K", 512)):
+        found[f"product {format} M={m} int8"] = partial(
+            product, format=format, m=m, precision="int8"
+        )
     for dtype in ("float16", "float32"):
         for m, n, k, transposed in (
             (4096, 4096, 4096, False),

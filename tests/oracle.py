@@ -16,6 +16,7 @@ from anygemm.core.op import Stored
 from anygemm.core.ops.matmul import QuantizedMatmul, Strided
 from anygemm.formats import FORMATS
 from anygemm.kernels import KERNELS
+from anygemm.kernels.matmul.base import OnMatrixCores
 from anygemm.planner.choose import plan_choice
 from anygemm.planner.family import Choice
 from anygemm.planner.matmul.quantized_rules import CANDIDATES
@@ -23,6 +24,7 @@ from anygemm.planner.storage import plan_storage
 
 NORM_BOUND = {"f32": 1e-5, "f16": 1e-3, "int8": 1e-2}
 ELEMENT_BOUND = {"f32": 4e-6, "f16": 1.5e-3, "int8": 1e-2}  # times |x| @ |w|.T
+ON_CORES = [name for name, kernel in KERNELS.items() if issubclass(kernel, OnMatrixCores)]
 GUARD = -777.0
 
 
@@ -154,6 +156,8 @@ _LEAN = {
     "packed": {"block_m": 8, "block_n": 16, "tokens": 2, "rows": 2},
     "matvec_int8": {"block_m": 1, "block_n": 8, "rows": 1, "k_groups": 2},
     "packed_int8": {"block_m": 4, "block_n": 8, "tokens": 2},
+    "one_pass_int8": {"block_m": 1, "block_n": 8, "rows": 1, "k_groups": 2},
+    "packed_f16": {"block_m": 2, "block_n": 8, "tokens": 1, "rows": 2},
     "staged": {"block_m": 8, "block_n": 8, "block_k": 16, "subgroups": 1, "subgroups_m": 1},
 }
 
@@ -212,5 +216,5 @@ def targets():
         for name in kernels_on(device)
         if precision_of(name) != "int8"
     ]
-    on_cores = [name for name in kernels_on("sim:rdna3") if precision_of(name) == "f16"]
+    on_cores = [name for name in kernels_on("sim:rdna3") if name in ON_CORES]
     return pairs + [("sim:rdna3", name) for name in on_cores]

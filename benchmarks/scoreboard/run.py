@@ -48,7 +48,7 @@ def arguments() -> argparse.Namespace:
     add("--tiny", action="store_true", help="small sizes, for a software driver")
     add("--only", type=pair, action="append", default=[], metavar="KEY=A,B", help="such as m=1,16")
     add("--kernel", help="force this one, for products")
-    add("--precision", help="ours, for quantised products")
+    add("--precision", help="ours, for quantised products and models")
     add("--dim", type=pair, action="append", default=[], metavar="NAME=SIZE", help="for graphs")
     args = parser.parse_args()
     if unknown := set(args.parts) - PARTS.keys():

@@ -5,11 +5,13 @@ import pytest
 
 import anygemm as ag
 from anygemm.core.errors import KernelError
+from anygemm.kernels import KERNELS
+from anygemm.planner.family import Choice
 from tests import oracle
 from tests.kernels.test_numbers import Target, full, q8_0, random_codes
 from tests.oracle import Sample, check, configured, gaussian, quick, ragged_k
 
-INT8 = ["matvec_int8", "packed_int8"]
+INT8 = ["matvec_int8", "packed_int8", "one_pass_int8"]
 TARGETS = [(device, kernel) for device in ("sim:nvidia", "vulkan", "webgpu") for kernel in INT8]
 
 
@@ -88,9 +90,26 @@ def test_chosen_without_matrix_cores_and_only_when_asked(m):
     device = oracle.simulated("nvidia", tiles=())
     x, sample = gaussian(m, 512), Sample.random("Q4_K", 260, 512)
     y, plan = oracle.guarded(x, sample.on(device), precision="int8")
-    assert plan.kernel == INT8[m > 8]
+    assert plan.kernel == INT8[2 if m == 1 else m > 8]
     oracle.assert_close(y, x, sample.values, "int8")
     assert ag.explain(x, sample.on(device)).kernel not in INT8
+
+
+@pytest.mark.parametrize("kernel", ["packed_int8", "packed_f16"])
+@pytest.mark.parametrize("format", ["Q4_K", "Q8_0"])
+@pytest.mark.parametrize("shape", [(16, 8, 4, 4, 2), (16, 8, 2, 4, 2), (6, 12, 2, 6, 1)])
+def test_tiles_with_spare_invocations_or_several_rows_for_each(kernel, format, shape):
+    choice = Choice(KERNELS[kernel](*shape))
+    check(gaussian(19, 768), Sample.random(format, 20, 768), "sim:nvidia", choice)
+
+
+def test_sums_in_f16_keep_the_bound_where_one_term_outweighs_its_slice():
+    x, w = gaussian(16, 64), gaussian(64, 64)
+    x[:, ::32] *= 30
+    w[:, ::32] *= 30
+    sample = Sample.encoding(w, "Q8_0")
+    y, want = ag.linear(x, sample.on("sim:nvidia"), kernel="packed_f16"), x @ sample.values.T
+    assert np.linalg.norm(y - want) <= 1e-3 * np.linalg.norm(want)
 
 
 def test_tokens_in_several_chunks_and_rows_in_several_slabs():

@@ -14,8 +14,13 @@ from anygemm.layouts import LAYOUTS
 from tests import oracle
 from tests.oracle import Sample, check, gaussian, guarded, kernels_on, quick, ragged_k
 
-EVERY = [case for case in product(KERNELS, FORMATS, LAYOUTS) if oracle.takes(*case[:2])]
 ROTATION = list(zip(FORMATS, cycle(LAYOUTS)))  # each format in one of the layouts
+SIBLINGS = ("packed_f16", "one_pass_int8")  # they load weights as the other int8 kernels do
+EVERY = [
+    case
+    for case in product(KERNELS, FORMATS, LAYOUTS)
+    if oracle.takes(*case[:2]) and (case[0] not in SIBLINGS or case[1:] in ROTATION)
+]
 
 
 def validate(program):
@@ -52,7 +57,7 @@ def test_every_kernel_format_and_layout(kernel, format, layout):
 
 
 @pytest.mark.parametrize(("format", "layout"), ROTATION)
-@pytest.mark.parametrize("kernel", [name for name in KERNELS if oracle.precision_of(name) == "f16"])
+@pytest.mark.parametrize("kernel", oracle.ON_CORES)
 def test_matrix_kernels_in_another_element_order(kernel, format, layout):
     k = ragged_k(format)
     check(gaussian(3, k), Sample.random(format, 37, k), "sim:rdna3", kernel, layout)
@@ -67,7 +72,7 @@ def driver_cases():
         (kernel, format, layouts[(i + j) % len(layouts)])
         for i, kernel in enumerate(kernels)
         for j, format in enumerate(FORMATS)
-        if oracle.takes(kernel, format)
+        if oracle.takes(kernel, format) and (kernel not in SIBLINGS or j % 5 == 0)
     ]
 
 

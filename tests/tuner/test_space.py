@@ -56,12 +56,16 @@ def test_the_deny_list_holds_only_where_it_was_measured():
     def tried(m, caps=caps, refuted=False, **more):
         return kernels(problem_of(m, "Q4_K", 4096, 4096, caps, **more), caps, refuted)
 
-    denied = {"staged", "packed", "matvec"}
+    denied = {"staged", "packed", "packed_f16", "matvec"}
     assert tried(16, refuted=True) - tried(16) == denied
     assert "matvec" in tried(4)
     assert tried(16, precision="f32") == {"packed", "matvec"}
     assert denied <= tried(16, caps_of("sim:ampere"))
-    assert tried(16, precision="int8") - tried(16) == {"matvec_int8", "packed_int8"}
+    assert tried(16, precision="int8") - tried(16) == {
+        "one_pass_int8",
+        "matvec_int8",
+        "packed_int8",
+    }
     assert kernels(dense("f32"), caps, True) - kernels(dense("f32"), caps) == {"subgroup16"}
 
 

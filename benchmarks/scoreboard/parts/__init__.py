@@ -1,7 +1,9 @@
 """The parts, in the order of the README's rows. Each has a block in the docs."""
 
-from benchmarks.scoreboard.parts import dense, host, model, onnx, products, speculation
+from benchmarks.scoreboard.parts import dense, host, model, onnx, portable, products, speculation
 
 PARTS = {
-    part.name: part for it in (model, products, dense, onnx, host, speculation) for part in it.PARTS
+    part.name: part
+    for it in (model, portable, products, dense, onnx, host, speculation)
+    for part in it.PARTS
 }

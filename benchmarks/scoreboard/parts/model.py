@@ -28,7 +28,7 @@ from benchmarks.scoreboard.part import OURS, Headline, Options, Part, Reading, R
 from tests.llm.reference import Reference, worst_error
 
 TESTS, TINY_TESTS = "pp512,tg128,tg128x8@128,pp512@8192", "pp4,tg2,tg2x2@2,pp4@4"
-MOST_ERROR = 5e-3
+MOST_ERROR, MOST_INT8_ERROR = 5e-3, 5e-2  # five times the bounds of a product
 
 
 def files(options: Options, model: str) -> list[Path]:
@@ -41,7 +41,9 @@ def files(options: Options, model: str) -> list[Path]:
     return [options.inputs / f"{stem}.gguf" for stem in stems]
 
 
-def measure(model: str, count: int, options: Options) -> Iterator[Reading]:
+def measure(
+    model: str, count: int, options: Options, rates_alone: bool = False
+) -> Iterator[Reading]:
     """The first `count` tests. `--only test=...` may name any of `anygemm bench --tests`."""
     whole, small = files(options, model)
     usual = ",".join((TINY_TESTS if options.tiny else TESTS).split(",")[:count])
@@ -53,7 +55,7 @@ def measure(model: str, count: int, options: Options) -> Iterator[Reading]:
     peer_seconds = peer and partial(llama_bench.seconds, options.llama_folder("bin"))
 
     start = time.perf_counter()
-    network = load(whole, context)
+    network = load(whole, context, options.precision)
     yield Reading({"what": "load"}, OURS, time.perf_counter() - start)
     peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     yield Reading({"what": "host memory"}, OURS, peak / whole.stat().st_size)
@@ -63,30 +65,33 @@ def measure(model: str, count: int, options: Options) -> Iterator[Reading]:
         compiling = [pool.submit(peer_seconds, small, test, 0) for test in tests if peer]
         ids = np.random.default_rng(0).integers(network.vocabulary, size=context)
         wanted = pool.submit(exact_logits, small, ids, {it for t in tests for it in last_rows(t)})
-        checked = load(small, context)
+        checked = load(small, context, options.precision)
         checked.reserve(slots)
         found = [last_logits(checked, test, ids) for test in tests]
-        new_passes.compile(network)
+        if not rates_alone:
+            new_passes.compile(network)
         for done in compiling:
             done.result()
     exact = [np.stack([wanted.result()[row] for row in last_rows(test)]) for test in tests]
     errors = list(map(worst_error, found, exact))
 
     network.reserve(slots)
-    yield from new_passes.time(network, 0.0 if options.tiny else WARM_UP)
+    if not rates_alone:
+        yield from new_passes.time(network, 0.0 if options.tiny else WARM_UP)
     ours = [1 / tokens_per_second(network, test) for test in tests]
     network.close()
+    bound = MOST_INT8_ERROR if network.precision == "int8" else MOST_ERROR
     for test, seconds, error in zip(tests, ours, errors, strict=True):
-        yield Reading({"test": test.name}, OURS, seconds, "", error, MOST_ERROR)
+        yield Reading({"test": test.name}, OURS, seconds, "", error, bound)
         if peer:
             warm_ups = 1 if options.tiny else ceil(WARM_UP / (seconds * test.tokens))
             theirs = peer_seconds(whole, test, warm_ups)
             yield Reading({"test": test.name}, LLAMA, theirs, version=peer.version)
 
 
-def load(path: Path, context: int) -> Network:
+def load(path: Path, context: int, precision: str | None = None) -> Network:
     with ag.open_gguf(path) as file:
-        network = Network(file, ag.device(), context)
+        network = Network(file, ag.device(), context, precision=precision)
     ag.device().synchronize()
     return network
 
@@ -161,13 +166,17 @@ def title(test: Test) -> str:
     return work + each + (f", after {test.depth}" if test.depth else "")
 
 
-def table(readings: Readings) -> str:
+def rates_table(readings: Readings) -> str:
     rows = []
     for name in readings.distinct("test"):
         own, (test,) = readings.where(test=name), parse_tests(name)
         rates = (f"{1 / it:,.0f}" if it else "" for it in (own.value(OURS), own.value(LLAMA)))
         ratio, error = tables.ratio(own.ratios(OURS, LLAMA)), tables.error(own.error(OURS))
         rows.append([title(test), *rates, ratio, error])
+    return tables.table(["Tokens a second", OURS, LLAMA, "Ratio", "Error"], rows)
+
+
+def table(readings: Readings) -> str:
     load, memory, prompt, step = (
         readings.where(what=it).value(OURS)
         for it in ("load", "host memory", "new prompt", "new step")
@@ -178,8 +187,7 @@ def table(readings: Readings) -> str:
         ["Tracing and recording a new prompt pass, ms", tables.time(prompt, 1e-3)],
         ["The same for a step", tables.time(step, 1e-3)],
     ]
-    rates = tables.table(["Tokens a second", OURS, LLAMA, "Ratio", "Error"], rows)
-    return f"{rates}\n\n{tables.table(['', ''], around)}"
+    return f"{rates_table(readings)}\n\n{tables.table(['', ''], around)}"
 
 
 def headline(readings: Readings) -> Headline:

@@ -12,13 +12,26 @@ from anygemm.kernels.matmul.quantized.few_rows import FewRows
 from anygemm.kernels.matmul.quantized.matvec import MatVec
 from anygemm.kernels.matmul.quantized.matvec_int8 import MatVecInt8
 from anygemm.kernels.matmul.quantized.one_pass import OnePass
+from anygemm.kernels.matmul.quantized.one_pass_int8 import OnePassInt8
 from anygemm.kernels.matmul.quantized.packed import Packed
+from anygemm.kernels.matmul.quantized.packed_f16 import PackedF16
 from anygemm.kernels.matmul.quantized.packed_int8 import PackedInt8
 from anygemm.kernels.matmul.quantized.staged import Staged
 
 KERNELS: dict[str, type[Kernel]] = {
     kernel.name: kernel
-    for kernel in (MatVec, OnePass, FewRows, Direct, Staged, Packed, MatVecInt8, PackedInt8)
+    for kernel in (
+        MatVec,
+        OnePass,
+        FewRows,
+        Direct,
+        Staged,
+        Packed,
+        PackedF16,
+        OnePassInt8,
+        MatVecInt8,
+        PackedInt8,
+    )
 }
 DENSE_KERNELS: dict[str, type[DenseKernel]] = {
     kernel.name: kernel for kernel in (DenseDirect, DenseMatrix, DensePacked, Subgroup16)

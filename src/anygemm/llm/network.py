@@ -69,7 +69,7 @@ class Network:
         self._budget = Budget(model, engine)
         total = self._budget.weight_bytes
         calibrate_once(self.device, progress)
-        self._precision = precision or model_precision(engine.caps)
+        self.precision = precision or model_precision(engine.caps)
 
         self._lock, self._by_thread = threading.RLock(), threading.local()
         self._executables: dict[tuple[PassShape, int], Executable] = {}  # the longest unused first
@@ -84,7 +84,7 @@ class Network:
         workspace, cache = Workspace(engine), KvCache(engine, self._budget.layers)
         with Progress("Loading the model", total, progress) as shown:
             weights = Weights(file, self.device, workspace, shown.add, self._budget.on_host)
-            embedder = Embedder(model, workspace, weights, self._budget.chunk, self._precision)
+            embedder = Embedder(model, workspace, weights, self._budget.chunk, self.precision)
             self._loaded: _Loaded | None = _Loaded(workspace, weights, cache, embedder)
             # Building the largest pass loads every weight, and shows what buffers all can share.
             chunk = self._budget.chunk
@@ -283,7 +283,7 @@ class Network:
     def _built(self, shape: PassShape, wanted: int) -> tuple[Builder, Value]:
         """A pass's numbers are one input, since each upload costs the host some microseconds."""
         workspace, weights, cache, _ = self._open()
-        g, first = Builder(workspace, precision=self._precision), cache.table_length(shape)
+        g, first = Builder(workspace, precision=self.precision), cache.table_length(shape)
         feed, last = g.input("pass", (first + shape.tokens + wanted,), I32), first + shape.tokens
         page_table, ids, rows = (
             g.slice(feed, 0, it) for it in (slice(first), slice(first, last), slice(last, None))

@@ -21,15 +21,18 @@ from anygemm.kernels.matmul.quantized.few_rows import FewRows
 from anygemm.kernels.matmul.quantized.matvec import MatVec
 from anygemm.kernels.matmul.quantized.matvec_int8 import MatVecInt8
 from anygemm.kernels.matmul.quantized.one_pass import OnePass
+from anygemm.kernels.matmul.quantized.one_pass_int8 import OnePassInt8
 from anygemm.kernels.matmul.quantized.packed import Packed
+from anygemm.kernels.matmul.quantized.packed_f16 import PackedF16
 from anygemm.kernels.matmul.quantized.packed_int8 import PackedInt8
 from anygemm.kernels.matmul.quantized.prepare import SQUARED_TOGETHER, Prepare
-from anygemm.kernels.matmul.quantized.prepare_int8 import PrepareInt8
+from anygemm.kernels.matmul.quantized.prepare_slices import PrepareSlices
+from anygemm.kernels.matmul.quantized.slice_tiles import SliceTiles
 from anygemm.kernels.matmul.quantized.slices import SliceOrder
 from anygemm.kernels.matmul.quantized.staged import Staged
 from anygemm.planner.devices import builds_fragments, processors
 from anygemm.planner.family import Choice
-from anygemm.planner.matmul import fragment_costs
+from anygemm.planner.matmul import fragment_costs, slice_costs
 from anygemm.planner.matmul.costs import Cost, nanoseconds, preparing, repeating
 
 LEAST_BLOCK_N = 4
@@ -55,6 +58,8 @@ def ranking(problem: QuantizedMatmul, caps: Caps) -> dict[str, str]:
         "direct": "decodes weights straight into matrix fragments, for many tokens",
         "staged": "uses matrix cores of any element order, through shared memory",
         "packed": "tiles many tokens in f32 without matrix cores",
+        "packed_f16": "multiplies f16 two at a time, in tiles of many tokens",
+        "one_pass_int8": "multiplies bytes four at a time with no pre-pass, for very few tokens",
         "matvec_int8": "multiplies bytes four at a time, for a few tokens",
         "packed_int8": "multiplies bytes four at a time, in tiles of many tokens",
     }
@@ -62,12 +67,16 @@ def ranking(problem: QuantizedMatmul, caps: Caps) -> dict[str, str]:
     if builds_fragments(caps):
         least = {name: min(_on_fragments(name, problem, caps).values()) for name in order[1:]}
         order = [*sorted(least, key=least.__getitem__), "staged"]
-    few, many = ["matvec_int8", "matvec"], ["packed_int8", "packed"]
+    in_bytes = ["one_pass_int8", "matvec_int8"][:: 1 if m == 1 else -1]
+    # A CPU has no f16 or matrix cores to gain from, and lavapipe takes minutes to compile `staged`.
+    floats = ["packed", "packed_f16"] if caps.kind == "cpu" else ["packed_f16", "packed"]
+    few, many = [*in_bytes, "matvec"], ["packed_int8", *floats]
     plain = few + many if m <= 8 else many + few
-    # A CPU has no matrix cores to gain from, and lavapipe takes minutes to compile `staged`.
     order = plain + order if caps.kind == "cpu" else order + plain
     if m <= 4 and not decodes_on_matrices(caps):
         order = few + order
+    elif m <= 8 and not builds_fragments(caps):
+        order = ["matvec_int8", *order]
     return {name: uses[name] for name in order}
 
 
@@ -111,13 +120,18 @@ def _is_narrow(problem: QuantizedMatmul, caps: Caps) -> bool:
     return caps.kind != "cpu" and problem.w.n <= 2 * processors(caps) and problem.w.k >= 1024
 
 
+def _k_groups(problem: QuantizedMatmul, caps: Caps) -> list[int]:
+    """Fewer rows need more of K at once, to keep enough loads on their way."""
+    most = 16 if problem.w.n <= 32 * processors(caps) else 8
+    return [it for it in (16, 8) if it <= most and it < 2 * _k_tiles(problem, 4)] + [4]
+
+
 def _matvec(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
     if _is_narrow(problem, caps) and problem.m <= 8:
         yield Choice(MatVec(1, 4, rows=1, k_groups=16))
     tokens = min(_power_of_two(problem.m), 4)
-    for groups in (16, 8, 4):
-        if groups == 4 or groups < 2 * _k_tiles(problem, 4):
-            yield Choice(MatVec(tokens, 16, rows=2, k_groups=groups))
+    for groups in _k_groups(problem, caps):
+        yield Choice(MatVec(tokens, 16, rows=2, k_groups=groups))
 
 
 def _packed(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
@@ -129,19 +143,39 @@ def _packed(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
     yield _with_splits(kernel, problem, 4 * processors(caps))
 
 
+def _one_pass_int8(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
+    for groups in _k_groups(problem, caps):
+        yield Choice(OnePassInt8(1, 16, rows=2, k_groups=groups))
+
+
 def _matvec_int8(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
-    tokens = min(_power_of_two(problem.m), 8)
-    for groups in (16, 8, 4)[tokens > 4 :]:
-        if groups == 4 or groups < 2 * _k_tiles(problem, 4):
-            yield Choice(MatVecInt8(tokens, 16, rows=2, k_groups=groups))
+    tokens, each = min(_power_of_two(problem.m), 8), problem.w.n // processors(caps)
+    # Timed in a whole 8B step. More configs were faster one by one, and 16% slower together.
+    if tokens == 8 and each >= 4 and caps.kind != "cpu":
+        if each >= 32 and problem.w.n > problem.w.k:
+            yield Choice(MatVecInt8(tokens, 32, rows=4, k_groups=4))
+        if _k_tiles(problem, 4) > 4:
+            yield Choice(MatVecInt8(tokens, 32, rows=2, k_groups=8))
+    for groups in _k_groups(problem, caps):
+        yield Choice(MatVecInt8(tokens, 16, rows=2, k_groups=groups))
+    if tokens > 2:
+        yield Choice(MatVecInt8(tokens, 8, rows=1, k_groups=4))
 
 
-def _packed_int8(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
-    if problem.m > 32 and problem.w.n > 128 and caps.kind != "cpu":
-        yield _with_splits(PackedInt8(64, 256, tokens=8), problem, processors(caps))
-    few = problem.m <= 16 or caps.kind == "cpu"
-    kernel = PackedInt8(16, 128, tokens=4) if few else PackedInt8(32, 128, tokens=8)
-    yield _with_splits(kernel, problem, 4 * processors(caps))
+def _slice_tiles(
+    kind: type[SliceTiles], costs: fragment_costs.Costs, problem: QuantizedMatmul, caps: Caps
+) -> Iterator[Choice]:
+    times = {
+        Choice(kind(*key), splits): nanoseconds(problem, caps, kind(*key), cost, splits, 64)
+        for key, cost in costs.items()
+        for splits in slice_costs.SPLITS
+        if splits == 1 or problem.w.k >= 256 * splits
+    }
+    if caps.kind != "cpu":  # whose driver takes long to compile those
+        yield from by_time(times)
+    for key in slice_costs.SMALL:
+        if key[0] <= max(_power_of_two(problem.m), 16):
+            yield _with_splits(kind(*key), problem, 4 * processors(caps))
 
 
 def by_time(times: Mapping[Choice, float]) -> dict[Choice, float]:
@@ -195,12 +229,15 @@ def _staged(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
     """128 × 128 × 32 on 2 × 2 subgroups with one buffer is the best published for AMD's gfx1151."""
     assert caps.subgroup_size
     for tile in tiles_for(caps, problem.m):
+        thin = Staged(16, 64, tile, caps.subgroup_size, 4, subgroups_m=1, block_k=64)
+        if problem.m <= 16 and caps.kind != "cpu" and not thin.fault():
+            yield _with_splits(thin, problem, 4 * processors(caps))
         for side in (128, 64, 32):
             tokens = min(max(_power_of_two(problem.m), 32), side)
             kernel = Staged(tokens, side, tile, caps.subgroup_size, 4, subgroups_m=2)
             # Narrow subgroups lack the registers for a large side, and a small one idles wide ones.
             if side <= 4 * caps.subgroup_size and not kernel.fault():
-                yield _with_splits(kernel, problem, 2 * processors(caps))
+                yield _with_splits(kernel, problem, (2 if tokens > 32 else 4) * processors(caps))
 
 
 CANDIDATES: dict[str, Callable[[QuantizedMatmul, Caps], Iterable[Choice]]] = {
@@ -208,8 +245,10 @@ CANDIDATES: dict[str, Callable[[QuantizedMatmul, Caps], Iterable[Choice]]] = {
     **{name: partial(_on_fragments, name) for name in FRAGMENT_KERNELS},
     "staged": _staged,
     "packed": _packed,
+    "packed_f16": partial(_slice_tiles, PackedF16, slice_costs.PACKED_F16),
+    "one_pass_int8": _one_pass_int8,
     "matvec_int8": _matvec_int8,
-    "packed_int8": _packed_int8,
+    "packed_int8": partial(_slice_tiles, PackedInt8, slice_costs.PACKED_INT8),
 }
 """A kernel's configs for a problem, best first; the first that fits the device is taken."""
 
@@ -231,10 +270,10 @@ def takes_prologue(problem: QuantizedMatmul, caps: Caps, choice: Choice) -> bool
     return not kernel.is_plain or repeating(problem, caps, kernel) < preparing(problem, caps)
 
 
-def prepare_shader(x: Input, order: Order, k_tiles: int, caps: Caps) -> Prepare | PrepareInt8:
+def prepare_shader(x: Input, order: Order, k_tiles: int, caps: Caps) -> Prepare | PrepareSlices:
     """For f16, the smallest workgroup, of a few sizes, that holds a token in registers."""
     if isinstance(order, SliceOrder):
-        return PrepareInt8(x, order, caps.f16_subnormals)
+        return PrepareSlices(x, order, caps.f16_subnormals)
     assert isinstance(order, PreparedOrder)
     size = caps.subgroup_size
     assert size

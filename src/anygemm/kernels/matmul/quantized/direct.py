@@ -5,8 +5,6 @@ decoded once and only x passes through shared memory: two buffers, one barrier a
 cooperative matrices with a probed element order, and wins for many tokens.
 """
 
-from collections import deque
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -15,13 +13,11 @@ from anygemm.kernels.matmul.base import PREFETCH, SWITCH, MatrixKernel, Operands
 from anygemm.kernels.matmul.parts.fragments import Fragments, order_refusal, zero_accumulators
 from anygemm.kernels.matmul.parts.output import OutputWriter
 from anygemm.kernels.matmul.parts.prepared import PreparedReader
-from anygemm.kernels.matmul.parts.scaling import unscale_apart
+from anygemm.kernels.matmul.parts.results import unscaler, write_strips
 from anygemm.kernels.matmul.parts.staging import DoubleBuffer
 from anygemm.kernels.matmul.parts.strips import Strip, StripWriter
 from anygemm.kernels.matmul.parts.weights import KRange, WeightReader, WeightStream
-from anygemm.lang import Builder, Matrix, Value, Var, u32x4
-
-_HELD_RESIDUALS = 32  # for each lane, in the registers that the main loop has left
+from anygemm.lang import Builder, u32x4
 
 
 @dataclass(frozen=True)
@@ -71,35 +67,6 @@ class Direct(MatrixKernel):
                 k_tile.fetch(octets)
                 fragments.multiply(accumulators, k_tile.decoders, tokens.read, octets, lane)
 
-        writer = StripWriter(b, y, shared, self._strip, partial(_unscaler, w, x))
-        self._write(writer, accumulators, x.first_token, first_row, operands.y.residual_in_fours)
-
-    def _write(
-        self,
-        writer: StripWriter,
-        accumulators: list[list[Var[Matrix]]],
-        first_token: Value,
-        first_row: Value,
-        prefetches: bool,
-    ) -> None:
-        """A tile of tokens at a time, with the residuals of the next few already on their way."""
-        strip, residuals = self._strip, deque[Sequence[Value | None]]()
-        unfetched = deque(range(0, self.block_m if prefetches else 0, strip.tokens))
-        depth = max(_HELD_RESIDUALS * strip.lanes // (strip.tokens * strip.rows), 1)
-        for j, column in enumerate(zip(*accumulators, strict=True)):
-            while unfetched and len(residuals) < depth:
-                residuals.append(
-                    writer.fetch_residuals(first_token + unfetched.popleft(), first_row)
-                )
-            tiles = {i * self.tile.m: total.value for i, total in enumerate(column)}
-            own = residuals.popleft() if residuals else ()
-            writer.write(
-                tiles, first_token + j * strip.tokens, first_row, by_row=True, residuals=own
-            )
-
-
-def _unscaler(
-    w: WeightReader, x: PreparedReader, token: Value, row: Value
-) -> Callable[[int, Value], Value]:
-    of_rows, of_token = w.exponent_word(row), x.exponent(token)
-    return lambda i, total: unscale_apart(total, w.exponent_in(of_rows, row + i), of_token)
+        writer = StripWriter(b, y, shared, self._strip, partial(unscaler, w, x))
+        prefetches = operands.y.residual_in_fours
+        write_strips(writer, self._strip, accumulators, x.first_token, first_row, prefetches)

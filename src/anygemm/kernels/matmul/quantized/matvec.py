@@ -39,12 +39,17 @@ class MatVec(Kernel):
         return 4
 
     @property
+    def parts(self) -> int:
+        """The runs of a row in work at once."""
+        return 4 * self.k_groups
+
+    @property
     def row_lanes(self) -> int:
         return self.block_n // self.rows
 
     @property
     def invocations(self) -> int:
-        return self.lanes * self.row_lanes * self.k_groups
+        return self.parts * self.row_lanes
 
     @property
     def shared_bytes(self) -> int:
@@ -56,7 +61,7 @@ class MatVec(Kernel):
 
     @property
     def norm_bytes(self) -> int:
-        return 4 * self.lanes * self.k_groups * self.block_m
+        return 4 * self.parts * self.block_m
 
     def fault(self) -> str | None:
         return "rows must divide block_n" if self.block_n % self.rows else None
@@ -65,7 +70,7 @@ class MatVec(Kernel):
         assert operands.x is not None
         x = InputReader(b, operands.x)
         x_rows = [x.row(b.workgroup[0] * self.block_m + token) for token in range(self.block_m)]
-        parts, tokens = self.lanes * self.k_groups, self.block_m
+        parts, tokens = self.parts, self.block_m
         norm = RunningNorm(b, x, tokens, parts, own=tokens) if x.has_norm else None
 
         def read(k: Value, further: int) -> list[list[Value]]:
@@ -79,16 +84,13 @@ class MatVec(Kernel):
         w, (add_run, norm) = WeightReader(b, operands.packing), self.adder(b, operands)
         y = OutputWriter(b, operands.y)
         first_token, first_row = b.workgroup[0] * self.block_m, b.workgroup[1] * self.block_n
-        # Neighbours take neighbouring rows: they then read the same x, in one access.
-        row_lane, lane = b.invocation % self.row_lanes, b.invocation // self.row_lanes % self.lanes
-        group = b.invocation // (self.lanes * self.row_lanes)
-        own_rows = [row_lane + i * self.row_lanes for i in range(self.rows)]
+        group, lane = divmod(b.invocation // self.row_lanes, self.lanes)
 
         # A lane stops at its own last run, so that x needs no bounds check.
         share = KRange.of_split(b)
         own_k_tiles = (w.blocks * len(w.format.run_starts) + (self.lanes - 1) - lane) // self.lanes
         k_tiles = KRange(share.first + group, minimum(share.stop, own_k_tiles), self.k_groups)
-        rows = [first_row + row for row in own_rows]
+        rows = [first_row + row for row in self.own_rows(b)]
         stream = WeightStream(w, rows, self.lanes, lane, k_tiles, prefetch=self.ahead)
         accumulators = [[Var(typed(0.0, f32)) for _ in range(self.block_m)] for _ in rows]
         residual = y.fetch_residual(first_token, first_row, self.block_m, self.block_n)
@@ -96,23 +98,40 @@ class MatVec(Kernel):
             k_tile.fetch_all(together=not self.ahead)
             add_run(accumulators, k_tile)
 
-        outputs, parts = self.block_m * self.block_n, self.lanes * self.k_groups
+        squares = [norm.squares(token) for token in range(self.block_m)] if norm else []
+        self.write(b, y, accumulators, residual, norm, squares)
+
+    def own_rows(self, b: Builder) -> list[Value]:
+        """Neighbours take neighbouring rows: they then read the same x, in one access."""
+        return [b.invocation % self.row_lanes + i * self.row_lanes for i in range(self.rows)]
+
+    def write(
+        self,
+        b: Builder,
+        y: OutputWriter,
+        accumulators: Sequence[Sequence[Var[Value]]],
+        residual: Value | None,
+        norm: RunningNorm | None,
+        squares: Sequence[Value],
+    ) -> None:
+        """Add up the parts, in a fixed order. `squares` are this part's, for each token."""
+        first_token, first_row = b.workgroup[0] * self.block_m, b.workgroup[1] * self.block_n
+        outputs, parts = self.block_m * self.block_n, self.parts
+        own, row_lane = divmod(b.invocation, self.row_lanes)
         shared = b.shared("partial", f32, parts * outputs)
-        for row, row_accumulators in zip(own_rows, accumulators, strict=True):
+        for row, row_accumulators in zip(self.own_rows(b), accumulators, strict=True):
             for token, total in enumerate(row_accumulators):
-                part = group * self.lanes + lane
-                shared[part * outputs + token * self.block_n + row] = total.value
+                shared[own * outputs + token * self.block_n + row] = total.value
         if norm:
             with when(row_lane.eq(0)):
-                for token in range(self.block_m):
-                    norm.share(group * self.lanes + lane, token, norm.squares(token))
+                for token, total_squares in enumerate(squares):
+                    norm.share(own, token, total_squares)
         barrier()
         with loop(b.invocation, outputs, self.invocations) as at:
             result = sum((shared[at + part * outputs] for part in range(1, parts)), shared[at])
             where = first_token + at // self.block_n, first_row + at % self.block_n
-            y.write(
-                *where, result * (norm.scale(at // self.block_n) if norm else self.gain), residual
-            )
+            result = result if self.gain == 1 else result * self.gain
+            y.write(*where, result * norm.scale(at // self.block_n) if norm else result, residual)
 
 
 def _add_run(

@@ -6,14 +6,16 @@ subgroups form a grid over the block. It serves any device with cooperative matr
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 from anygemm.kernels.matmul.base import MatrixKernel, Operands
 from anygemm.kernels.matmul.parts.fragments import matrix_types, zero_accumulators
 from anygemm.kernels.matmul.parts.output import OutputWriter
 from anygemm.kernels.matmul.parts.prepared import PreparedReader
-from anygemm.kernels.matmul.parts.scaling import unscale
+from anygemm.kernels.matmul.parts.results import unscaler, write_strips
 from anygemm.kernels.matmul.parts.staging import Stager, buffer_of, steps_of
+from anygemm.kernels.matmul.parts.strips import Strip, StripWriter
 from anygemm.kernels.matmul.parts.weights import KRange, WeightReader, WeightStream
 from anygemm.lang import (
     Builder,
@@ -22,8 +24,6 @@ from anygemm.lang import (
     Value,
     Var,
     barrier,
-    f32,
-    loop,
     muladd,
     u32,
     u32x4,
@@ -54,9 +54,13 @@ class Staged(MatrixKernel):
         return self.block_k // 8 + self.padding // 4
 
     @property
+    def _strip(self) -> Strip:
+        return Strip(self.tile.n, self.block_n // self.subgroups_n, self.subgroup_size)
+
+    @property
     def shared_bytes(self) -> int:
-        operands = 16 * self.buffers * (self.block_m + self.block_n) * self.stride
-        return operands + 4 * self.subgroups * self.tile.m * self.tile.n
+        operands = self.buffers * (self.block_m + self.block_n) * self.stride
+        return 16 * max(operands, self.subgroups * self._strip.size)
 
     def fault(self) -> str | None:
         tile = self.tile
@@ -72,14 +76,14 @@ class Staged(MatrixKernel):
             return "each subgroup must get whole tiles"
         if self.block_n * self.lanes % self.invocations or self.invocations % self.lanes:
             return "the lanes must share the block's runs evenly"
-        return None
+        return self._strip.fault()
 
     def trace(self, b: Builder, operands: Operands) -> None:
         order = self.order(operands.packing.format)
         w, x = WeightReader(b, operands.packing), PreparedReader(b, order)
         y = OutputWriter(b, operands.y)
         size = (self.block_n + self.block_m) * self.stride  # of one buffer: weights, then tokens
-        staged = b.shared("staged", u32x4, self.buffers * size)
+        staged = b.shared("staged", u32x4, self.shared_bytes // 16)
         first_row, steps = b.workgroup[1] * self.block_n, steps_of(len(w.format.octets))
 
         # What this lane decodes, and what its subgroup multiplies.
@@ -113,20 +117,9 @@ class Staged(MatrixKernel):
                     left * self.stride + tokens_start,
                 )
 
-        # Each tile of sums passes through shared memory, where its elements have known places.
-        area = self.tile.m * self.tile.n
-        results, own = b.shared("results", f32, self.subgroups * area), b.subgroup * area
-        for i, row_accumulators in enumerate(accumulators):
-            for j, tile_sum in enumerate(row_accumulators):
-                barrier()
-                results.store_matrix(tile_sum.value, own, self.tile.m, column_major=True)
-                barrier()
-                with loop(b.lane, area, self.subgroup_size) as at:
-                    row = first_row + top + i * self.tile.m + at % self.tile.m
-                    token = x.first_token + left + j * self.tile.n + at // self.tile.m
-                    y.write(
-                        token, row, unscale(results[own + at], w.exponent(row) + x.exponent(token))
-                    )
+        writer = StripWriter(b, y, staged, self._strip, partial(unscaler, w, x))
+        corner, prefetches = (x.first_token + left, first_row + top), operands.y.residual_in_fours
+        write_strips(writer, self._strip, accumulators, *corner, prefetches)
 
     def _token_place(self, item: Value) -> Value:
         """From [octet][token][lane] to a padded row a token."""
