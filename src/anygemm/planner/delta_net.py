@@ -72,7 +72,7 @@ class DeltaNets(Family[DeltaNet]):
 
 
 def _steps(op: DeltaNet) -> Iterator[DeltaStep]:
-    """With heads of 128 on an H200, 16 rows took 13.5 µs for 8 sequences, and 8 rows 16.1."""
+    """With heads of 128 on an H200, 16 rows took 13.9 µs for 8 sequences, and 8 rows 16.6."""
     return map(DeltaStep, [16] * (op.size >= 128) + [*range(8, op.size + 1, 4)])
 
 
