@@ -49,6 +49,7 @@ class StandIn:
         self.vocabulary = len(file.metadata.get("tokenizer.ggml.tokens", range(256)))
         self.context, self.device = context or 256, SimpleNamespace(id="stand-in")
         self.caps, self.weight_bytes = caps_of("sim:nvidia"), 1
+        self.model = SimpleNamespace(require_logits=lambda: None)
         self.cache, self.runs, self.closed = Cache(), [], False
         self.last = []  # the sequence that grew last
         self.next_token = babble
