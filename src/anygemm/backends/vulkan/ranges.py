@@ -20,7 +20,9 @@ def merge(ranges: Ranges, others: Ranges) -> None:
 
 
 def overlap(ranges: Ranges, others: Ranges) -> bool:
-    """Whether the two share a byte; quickest when `others` is the shorter."""
+    """Whether the two share a byte."""
+    if len(others) > len(ranges):  # a recording has hundreds
+        ranges, others = others, ranges
     edges = iter(others)
     for start in edges:
         place, end = bisect_right(ranges, start), next(edges)
