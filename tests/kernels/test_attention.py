@@ -22,10 +22,12 @@ from tests.attention_oracle import Case, Sequences, random_case
 from tests.oracle import simulated
 
 pytestmark = pytest.mark.filterwarnings("error")  # a kernel that is set aside warns
-DEVICES = ["sim:minimal", "sim:nvidia", "sim:rdna3", "sim:apple", "sim:xe2", "vulkan", "webgpu"]
+DEVICES = ["sim:minimal", "small nvidia", "sim:rdna3", "sim:apple", "sim:xe2", "vulkan", "webgpu"]
 
 
 def engine(name):
+    if name == "small nvidia":  # a few tokens fill it, so that they get a long prompt's kernel
+        return engine_of(simulated("nvidia", multiprocessors=1))
     return engine_of(ag.device(name))
 
 
@@ -51,7 +53,7 @@ def test_random_contiguous_operands(seed):
     case.check_contiguous(engine(DEVICES[seed % len(DEVICES)]), *shape, [None, 7][seed % 4 == 3])
 
 
-@pytest.mark.parametrize("name", ["sim:minimal", "sim:nvidia"])
+@pytest.mark.parametrize("name", ["sim:minimal", "small nvidia"])
 def test_every_option_at_once_on_unaligned_operands(name):
     options = {"window": 70, "mask": "f4", "softcap": 3.0, "sinks": True, "odd": True}
     converse(Case(2, 1, 16, norm=True, span=12, **options), engine(name))
@@ -81,7 +83,7 @@ def test_a_layer_may_read_a_cache_and_append_nothing(name, format):
 @pytest.mark.parametrize(
     ("name", "size", "precision", "kernel"),
     [
-        ("sim:nvidia", 32, "f16", "attend_prompt"),
+        ("small nvidia", 32, "f16", "attend_prompt"),
         ("sim:nvidia", 32, "f32", "attend_packed"),
         ("sim:nvidia", 150, "f16", "attend_staged"),
         ("sim:rdna3", 40, "f16", "attend_staged"),
@@ -92,11 +94,12 @@ def test_a_layer_may_read_a_cache_and_append_nothing(name, format):
 )
 def test_unaligned_f32_with_a_mask_takes_blocks_of_tokens(name, size, precision, kernel):
     case = Case(3, 1, size, mask="f4", sinks=True, odd=True, precision=precision)
-    case.check_contiguous(engine(name), 2, 23, 70, 47)
+    tokens = 65 if precision == "f32" else 23
+    case.check_contiguous(engine(name), 2, tokens, 70, 70 - tokens)
     assert case.plans[0].kernel == kernel
 
 
-@pytest.mark.parametrize("name", ["sim:nvidia", "sim:rdna3", "sim:minimal"])
+@pytest.mark.parametrize("name", ["small nvidia", "sim:rdna3", "sim:minimal"])
 def test_whole_texts_of_unequal_lengths_in_one_pass(name):
     sequences = Sequences(Case(2, 2, 32, causal=False), engine(name))
     sequences.attend([(0, 0, 5), (1, 0, 70), (2, 0, 1), (3, 0, 18)], 2, checked=slice(0, None, 4))
@@ -122,7 +125,7 @@ def test_real_drivers_run_the_kernels_that_gpus_get(name, make, monkeypatch):
 
 def test_a_step_is_one_dispatch_and_a_prompt_two():
     case = Case(8, 2, 128, norm=True, span=128)
-    assert converse(case, engine("sim:nvidia")) == ["attend_prompt"] * 2 + ["attend_step"] * 2
+    assert converse(case, engine("small nvidia")) == ["attend_prompt"] * 2 + ["attend_step"] * 2
     assert [len(case.plans[i].dispatches) for i in (0, 2, 3)] == [2, 1, 1]
 
 
@@ -154,7 +157,7 @@ def test_other_configs(prompt, step, splits):
     halves.check_contiguous(on, 2, 35, 140, 100)
 
 
-@pytest.mark.parametrize("name", ["sim:minimal", "sim:nvidia", "vulkan", "webgpu"])
+@pytest.mark.parametrize("name", ["sim:minimal", "sim:nvidia", "small nvidia", "vulkan", "webgpu"])
 @pytest.mark.parametrize("count", [1, 17])
 def test_what_f16_cannot_hold_gives_nan(name, count):
     for operand in "qkv":
@@ -180,7 +183,7 @@ def test_work_is_cut_to_the_watchdog_the_grid_and_the_bindings(name, monkeypatch
 
 
 def test_a_miniature_has_the_same_shader_and_its_check_can_fail(monkeypatch):
-    on, case = engine("sim:nvidia"), Case(norm=True, span=16, sinks=True, mask="?", window=90)
+    on, case = engine("small nvidia"), Case(norm=True, span=16, sinks=True, mask="?", window=90)
     converse(case, on)
     halves = Case(dtype="f2", softcap=5.0)
     halves.check_contiguous(on, 1, 17, 17)
@@ -204,11 +207,11 @@ def test_a_miniature_has_the_same_shader_and_its_check_can_fail(monkeypatch):
         "program",
         lambda it: program(replace(it, form=replace(it.form, causal=False))),
     )
-    assert "wrong" in verification.fault(engine_of(simulated("nvidia")), halves.plans[0])
+    assert "wrong" in verification.fault(engine("small nvidia"), halves.plans[0])
 
 
 def test_a_table_or_a_verdict_changes_the_plan():
-    on, case = engine("sim:nvidia"), Case()
+    on, case = engine("small nvidia"), Case()
     Sequences(case, on).attend([(0, 0, 17)])
     op = case.plans[0].problem
     tuned = plan(op, on.caps, Table.of([(op, Choice(Attend(2), 2))]))

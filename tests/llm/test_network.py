@@ -241,8 +241,8 @@ def test_bad_tokens(load, ids, start, message):
         load("sim:minimal", context=8)[0].prompt(ids, 0, start)
 
 
-def test_the_matrix_cores_attend_on_an_nvidia_gpu(load):
+def test_the_matrix_cores_attend_on_a_gpu(load):
     network, _ = load("vulkan", heads=4, head=64)
     network.prompt(tokens(32))
-    on_cores = "attend_prompt" in {shader.name for shader in shaders_of(network)}
-    assert on_cores == (caps_of("vulkan").vendor == "nvidia" and bool(caps_of("vulkan").tiles))
+    on_cores = "attend_staged" in {shader.name for shader in shaders_of(network)}
+    assert on_cores == (caps_of("vulkan").kind != "cpu" and bool(caps_of("vulkan").tiles))

@@ -132,7 +132,7 @@ def test_a_dense_kernel_is_set_aside_inside_a_recording_and_spares_its_namesake(
     assert ag.explain(a, w, kernel="direct").kernel == "direct"
 
 
-@pytest.mark.parametrize("name", ["attend_prompt", "one_pass"])
+@pytest.mark.parametrize("name", ["attend_staged", "one_pass"])
 def test_a_language_model_goes_on_without_it(name, tmp_path):
     path = write_model(tmp_path / "m.gguf", layers=1, heads=2, kv_heads=1, head=32)
     expected = Model(path, "sim:minimal").logits(range(20))

@@ -61,11 +61,11 @@ class Attentions(Family[Attention]):
 
     def ranking(self, op: Attention, caps: Caps) -> dict[str, str]:
         """A CPU driver takes far longer to compile the larger kernels than they save."""
-        first = [AttendPrompt.name] * (builds_fragments(caps) and not has_few_rows(op))
+        first = [AttendPrompt.name] * (builds_fragments(caps) and not has_few_rows(op, caps))
         first += [AttendStaged.name, AttendPacked.name]
         if caps.kind == "cpu" and chunk_tokens(op):
             first = [Attend.name]
-        elif not takes_blocks(op):
+        elif not takes_blocks(op, caps):
             first = []
         return {name: _USES[name] for name in (*first, *_ONE_TOKEN, *_USES)}
 

@@ -18,7 +18,7 @@ from anygemm.planner.family import Choice
 LEAST = Attend(1, 16)  # it must run, whatever the device
 _MOST_SPLITS = 32
 _DEEPEST_UNSPLIT = 512  # for heads of 128; up to here, a join costs more than splitting saves
-_MOST_REREAD = 4096  # positions in a step; past these, heads of a group share their loads
+_MOST_REREAD = 2**18  # heads × positions in a step; past these, a group's heads share their loads
 
 
 def power_above(count: int) -> int:
@@ -30,15 +30,19 @@ def chunk_tokens(op: Attention) -> int:
     return op.tokens - (op.kv.shape.singles if isinstance(op.kv, Paged) else 0)
 
 
-def takes_blocks(op: Attention) -> bool:
-    """Whether tokens had better share their loads."""
+def takes_blocks(op: Attention, caps: Caps) -> bool:
+    """Whether tokens had better share their loads. Register tiles gain less by it than matrices."""
     tokens = chunk_tokens(op)
-    return tokens > 16 or (tokens > 2 and tokens * op.depth > 2 * _MOST_REREAD)
+    if step_lanes(caps) and not (caps.tiles and op.allows_f16):
+        return tokens > 64 or (tokens >= 16 and tokens * op.depth > 32768)
+    return tokens > 16 or (tokens > 2 and tokens * op.depth > 8192)
 
 
-def has_few_rows(op: Attention) -> bool:
-    """Too few, for each key head, to fill a workgroup of `attend_prompt`."""
-    return chunk_tokens(op) * op.heads <= 64 * op.kv_heads and op.depth > _DEEPEST_UNSPLIT
+def has_few_rows(op: Attention, caps: Caps) -> bool:
+    """Too few to fill the device, or even a workgroup, in the blocks of `attend_prompt`."""
+    if op.depth > 2 * _DEEPEST_UNSPLIT:
+        return chunk_tokens(op) * op.heads <= 64 * op.kv_heads
+    return op.batch * chunk_tokens(op) * op.heads <= 32 * _processors(caps)
 
 
 def step_lanes(caps: Caps) -> int | None:
@@ -62,7 +66,8 @@ def _in_blocks(op: Attention, tokens: int, config: Config, rows: int, wanted: in
     """Split for about `wanted` workgroups of so many rows."""
     workgroups = op.batch * op.kv_heads * -(-tokens * op.heads // (op.kv_heads * rows))
     splits = _splits(min(max(op.depth // 256, 8), wanted // workgroups))
-    return Choice(config, splits if op.depth > _DEEPEST_UNSPLIT else 1)
+    deepest = _DEEPEST_UNSPLIT // (2 if isinstance(config, AttendPacked) else 1)
+    return Choice(config, splits if op.depth > deepest else 1)
 
 
 def _plain(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
@@ -81,8 +86,8 @@ def _step(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
     """One wave of workgroups."""
     lanes, octets, count = step_lanes(caps) or 0, power_above(op.size // 8), _processors(caps)
     rows, depth = op.batch * tokens * op.heads, op.depth * max(octets // 16, 1)
-    is_deep, sequences = depth > _DEEPEST_UNSPLIT, op.batch * tokens
-    is_shared = is_deep and sequences * op.depth > _MOST_REREAD and rows * depth > 2**18
+    is_deep = depth > _DEEPEST_UNSPLIT
+    is_shared = is_deep and rows > op.heads and octets <= 32 and rows * depth > _MOST_REREAD
     most_shared = 4 if caps.traits.registers is None else 2  # Mesa's compilers spill with 4
     block = most_shared if is_shared else 2 if rows > 2 * count else 1
     team = min(max(octets // 2, 1) if block > 1 or depth > 256 or octets > 16 else octets, lanes)
@@ -90,7 +95,7 @@ def _step(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
     block = min(block, op.heads // op.kv_heads, max(8 // own, 1))
     unroll = max(min((8 if block == 1 else 4) // own, PAGE * team // lanes), 1)
     room = (16 if block <= 2 else 8) * count * block // rows  # subgroups, as registers allow
-    is_full = block == 1 and depth // 128 > room // 8
+    is_full = block == 1 and depth // 128 > room // 8 and (octets > 16 or room < 32)
     most = min(16 if is_full or 128 < depth <= _DEEPEST_UNSPLIT else 8, 512 // lanes)
     splits = _splits(min(depth // 128, room // most)) if is_deep else 1
     widest = min(octets, lanes)
@@ -113,7 +118,8 @@ def _staged(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
     """Two small workgroups on a multiprocessor overlap their phases, which one large cannot."""
     assert caps.subgroup_size
     size, rows = max(op.size, op.value_size), power_above(tokens * op.heads // op.kv_heads)
-    rows = min(64 if size <= 128 else 32, rows)
+    is_short = op.depth <= 2 * _DEEPEST_UNSPLIT and has_few_rows(op, caps)
+    rows = min(32 if size > 128 or is_short else 64, rows)
     widths = (128, 64, 32) if rows == 64 or size > 128 else (64, 32)
     for tile in sorted(caps.tiles, key=lambda it: it.m * it.n * it.k, reverse=True):
         heights = dict.fromkeys(max(rows // tile.m >> i, 1) for i in range(4))
@@ -124,8 +130,9 @@ def _staged(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
 
 
 def _packed(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
-    size = max(op.size, op.value_size)
-    for width, height in ((16, 4), (16, 2), (8, 2), (8, 1)):
+    """Wide slices do the least besides multiplying, and narrow ones even out a short prompt."""
+    size, is_long = max(op.size, op.value_size), op.depth > 1024 and tokens > 64
+    for width, height in ((32, 2), (16, 2), (8, 2), (8, 1))[not is_long :]:
         slices = max(-(-size // width), height)
         for invocations, turn in ((128, 8), (128, 4), (64, 4)):
             config = AttendPacked(max(invocations // slices, 1), slices, height, turn, turn)
