@@ -173,8 +173,11 @@ def _slice_tiles(
     }
     if caps.kind != "cpu":  # whose driver takes long to compile those
         yield from by_time(times)
+    # In f16, a thinner block would decode so often that `packed` had less to do.
+    most = max(_power_of_two(problem.m), 16)
+    least = min(most, 32) if kind is PackedF16 else 1
     for key in slice_costs.SMALL:
-        if key[0] <= max(_power_of_two(problem.m), 16):
+        if least <= key[0] <= most:
             yield _with_splits(kind(*key), problem, 4 * processors(caps))
 
 
