@@ -66,7 +66,7 @@ def check_all(group, device):
 
 
 @pytest.mark.parametrize("device", ["sim:minimal", "vulkan"])
-@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("operator", [it for it in OPERATORS if onnx.defs.has(it)])
 def test_an_operator_passes_its_cases(operator, device):
     assert check_all(operator, device)
 
@@ -82,4 +82,4 @@ def test_no_case_of_a_product_is_left_out(operator):
 
 def test_the_page_lists_every_operator():
     page = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text(encoding="utf-8")
-    assert not set(OPERATORS) - set(re.findall(r"\w+", page))
+    assert not {it.split(".")[-1] for it in OPERATORS} - set(re.findall(r"\w+", page))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from anygemm.core.op import I32, Array, DType
+from anygemm.core.op import I8, I32, U8, Array, DType
 
 
 def _sigmoid(z: Array) -> Any:
@@ -23,6 +23,11 @@ def saturated(floats: Array, dtype: DType) -> Array:
     return np.where(wide >= limits.max, limits.max, np.maximum(wide, limits.min).astype(dtype))
 
 
+def _to_byte(x: Array, dtype: DType) -> Array:
+    """Floats saturate, and integers wrap."""
+    return saturated(x, dtype) if x.dtype.kind == "f" else x.astype(dtype)
+
+
 ACTIVATIONS: dict[str, Callable[[Array], Any]] = {
     "relu": lambda z: np.maximum(z, 0),
     "gelu": lambda z: z / 2 * np.vectorize(math.erfc, otypes=[float])(-z / math.sqrt(2)),
@@ -36,7 +41,7 @@ UFUNCS: dict[str, Callable[..., Any]] = {
         name: getattr(np, name)
         for names in (
             ("add", "subtract", "multiply", "power", "maximum", "minimum", "negative", "abs"),
-            ("floor", "ceil", "reciprocal", "sqrt", "exp", "log", "tanh", "where"),
+            ("floor", "ceil", "reciprocal", "sqrt", "exp", "log", "tanh", "where", "rint"),
             ("equal", "less", "less_equal", "greater", "greater_equal"),
         )
         for name in names
@@ -57,5 +62,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "to_f32": lambda x: x.astype(np.float64),
     "to_f16": lambda x: x.astype(np.float16).astype(np.float64),
     "to_i32": lambda x: saturated(x, I32),
+    "to_i8": lambda x: _to_byte(x, I8),
+    "to_u8": lambda x: _to_byte(x, U8),
     "to_bool": lambda x: x != 0,
 }

@@ -36,9 +36,11 @@ def _checked(given: Any, declared: NodeArg, steers: bool, engine: Engine) -> Arr
                 "since. Upload it with `anygemm.asarray(..., device=session.device)`."
             )
         dtype = I32 if dtype == I64 else dtype
-    elif isinstance(given, list) and np.can_cast(feed.dtype, dtype, "same_kind"):
+    elif isinstance(given, list) and np.can_cast(
+        feed.dtype, I64 if dtype.kind == "u" else dtype, "same_kind"
+    ):
         wide, feed = feed, feed.astype(dtype)  # Python's numbers have no type of their own
-        if dtype.kind == "i" and not np.array_equal(wide, feed):
+        if dtype.kind in "iu" and not np.array_equal(wide, feed):
             raise ArgumentError(
                 f"{what} must be {dtype}, and its numbers, from {wide.min()} to {wide.max()}, "
                 "pass that range."

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from anygemm.core.op import BOOL, F16, F32, I32, I64, Array, DType
+from anygemm.core.op import BOOL, F16, F32, I8, I32, I64, U8, Array, DType
 
-TYPES: dict[int, DType] = {1: F32, 10: F16, 6: I32, 7: I64, 9: BOOL}
+TYPES: dict[int, DType] = {1: F32, 10: F16, 2: U8, 3: I8, 6: I32, 7: I64, 9: BOOL}
 """The types that anygemm runs, by ONNX's numbers for them."""
 
 
@@ -22,7 +22,7 @@ class NodeArg:
 
 @dataclass(frozen=True)
 class Node:
-    operator: str
+    operator: str  # after its domain, unless that is the standard one: "com.microsoft.Gelu"
     name: str
     inputs: tuple[str, ...]  # "" for one that is left out
     outputs: tuple[str, ...]

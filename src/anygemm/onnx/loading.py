@@ -57,7 +57,7 @@ def load(source: str | os.PathLike[str] | bytes) -> Graph:
 
 def _graph(model: Any, title: str, external: ExternalData) -> Graph:
     source, lacks = model.graph, Lacks()
-    opset = next((it.version for it in model.opset_import if it.domain in _STANDARD), None)
+    opset = next((it.version for it in model.opset_import if it.domain in _STANDARD), 0)
     if not source.output or not model.opset_import:
         raise ValueError("it has no outputs or no opset")
     if len(source.node) > MOST_NODES:
@@ -74,12 +74,15 @@ def _graph(model: Any, title: str, external: ExternalData) -> Graph:
     types, nodes = _types(model), []
     for proto in source.node:
         name = proto.name or next(iter(proto.output), "")
-        if proto.domain not in _STANDARD or not opset or not onnx.defs.has(proto.op_type, opset):
-            lacks.add(f"the operator {f'{proto.domain}.{proto.op_type}'.lstrip('.')}", name)
-            continue
+        operator = proto.op_type if proto.domain in _STANDARD else f"{proto.domain}.{proto.op_type}"
         attributes = {it.name: _attribute(it, external) for it in proto.attribute}
-        node = Node(proto.op_type, name, tuple(proto.input), tuple(proto.output), attributes, opset)
+        node = Node(operator, name, tuple(proto.input), tuple(proto.output), attributes, opset)
         if not check_node(node, types, lacks):
+            continue
+        nodes.append(node)
+        if not onnx.defs.has(operator, opset):  # ONNX Runtime's own, in any domain
+            if onnx.defs.has(operator) and operator != "LayerNormalization":
+                lacks.add(f"the operator {operator} in opset {opset}", name)
             continue
         if _is_outdated(node):
             lacks.add(f"{node.operator} of opset {opset} (the oldest is {OLDEST_OPSET})", name)
@@ -87,7 +90,6 @@ def _graph(model: Any, title: str, external: ExternalData) -> Graph:
             proto.domain = ""
             onnx.checker.check_node(proto, context)
         _require_inputs(node)
-        nodes.append(node)
 
     inputs = [_described(it, types, lacks) for it in source.input if it.name not in constants]
     outputs = [_described(it, types, lacks) for it in source.output]

@@ -53,7 +53,7 @@ def check_node(node: Node, types: Mapping[str, tuple[int, str]], lacks: Lacks) -
             number, spelled = types[name]
             if number not in TYPES:
                 lacks.add(f"the type {spelled}", name)
-            elif not place and TYPES[number].kind not in operator.kinds:
+            elif not place and TYPES[number].kind.replace("u", "i") not in operator.kinds:
                 lacks.add(f"{node.operator} on {spelled}", node.name)
     return True
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from math import prod
 
 from anygemm.core.caps import MAX_PARAMS, Caps
-from anygemm.core.op import BOOL, F16, F32, I32, DType, TensorSpec
+from anygemm.core.op import BOOL, F16, F32, I8, I32, U8, DType, TensorSpec
 from anygemm.core.ops.elementwise import (
     ELEMENT_WORK,
     REDUCTIONS,
@@ -42,7 +42,14 @@ _TOO_WIDE = (
     "Use a smaller one, or another device.",
 )
 _USUAL_TURNS, _MOST_TURNS = 4, 16  # loads of a row that an invocation holds in registers
-ELEMENT_TYPES: dict[DType, ElementType] = {F32: "f32", F16: "f16", I32: "i32", BOOL: "bool"}
+ELEMENT_TYPES: dict[DType, ElementType] = {
+    F32: "f32",
+    F16: "f16",
+    I32: "i32",
+    I8: "i8",
+    U8: "u8",
+    BOOL: "bool",
+}
 
 
 def most_inputs(caps: Caps) -> int:

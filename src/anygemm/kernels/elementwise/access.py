@@ -7,7 +7,8 @@ from typing import Literal
 from anygemm.lang import Builder, Memory, Value, f16, f16x2, f32, i32, u32, u32x2, u32x4, vector
 from anygemm.lang.halves import narrow, narrow_pair, widen
 
-ElementType = Literal["f32", "f16", "i32", "bool"]
+ElementType = Literal["f32", "f16", "i32", "i8", "u8", "bool"]
+_BYTES = "i8", "u8", "bool"
 INVOCATIONS = 128  # what every device allows
 
 
@@ -75,16 +76,16 @@ class Port:
         if self._access.dtype == "f16":
             pairs = self._words.view(u32x2)[at]
             return [x for word in pairs for x in widen(word, self._halves.subnormals)]
-        if self._access.dtype == "bool":
+        if self._access.dtype in _BYTES:
             word = self._words[at]
-            return [(word >> 8 * i & 1).bitcast(i32) for i in range(4)]
+            return [self._low_byte(word >> 8 * i) for i in range(4)]
         return [word.bitcast(self._type) for word in self._words.view(u32x4)[at]]
 
     def element(self, at: Value) -> Value:
         if self._access.dtype == "f16":
             return widen(self._words[at >> 1] >> (at & 1) * 16, self._halves.subnormals)[0]
-        if self._access.dtype == "bool":
-            return (self._words[at >> 2] >> (at & 3) * 8 & 1).bitcast(i32)
+        if self._access.dtype in _BYTES:
+            return self._low_byte(self._words[at >> 2] >> (at & 3) * 8)
         return self._words[at].bitcast(self._type)
 
     def write(self, row: Value, column: Value, values: Sequence[Value]) -> None:
@@ -96,15 +97,15 @@ class Port:
         if self._access.dtype == "f16":
             pairs = [narrow_pair(values[i], values[i + 1], self._halves.subnormals) for i in (0, 2)]
             self._words.view(u32x2)[at] = vector(pairs)
-        elif self._access.dtype == "bool":
-            first, *others = (value.bitcast(u32) << 8 * i for i, value in enumerate(values))
+        elif self._access.dtype in _BYTES:
+            first, *others = ((it.bitcast(u32) & 0xFF) << 8 * i for i, it in enumerate(values))
             self._words[at] = sum(others, first)
         else:
             self._words.view(u32x4)[at] = vector([value.bitcast(u32) for value in values])
 
     def store(self, at: Value, value: Value) -> None:
-        if self._access.dtype == "bool":
-            self._words.store_bits(at >> 2, (at & 3) * 8, 0xFF, value.bitcast(u32))
+        if self._access.dtype in _BYTES:
+            self._words.store_bits(at >> 2, (at & 3) * 8, 0xFF, value.bitcast(u32) & 0xFF)
         elif self._access.dtype != "f16":
             self._words[at] = value.bitcast(u32)
         elif self._halves.stores:
@@ -112,6 +113,11 @@ class Port:
             self._words.view(f16)[at] = word.bitcast(f16x2)[0]
         else:
             self._words.store_bits(at >> 1, (at & 1) * 16, 0xFFFF, narrow(value))
+
+    def _low_byte(self, word: Value) -> Value:
+        if self._access.dtype == "i8":
+            return (word << 24).bitcast(i32) >> 24
+        return (word & (1 if self._access.dtype == "bool" else 0xFF)).bitcast(i32)
 
     def _step(self) -> Value:
         return self._b.param(f"{self._name}_step")

@@ -80,6 +80,24 @@ def _to_integer(x: Value) -> Value:
     return select(fits, select(fits, x, 0.0).to(i32), select(_is_nan(x), 0, limit))
 
 
+def _to_byte(x: Value, least: int) -> Value:
+    """Floats saturate, and integers wrap."""
+    if x.type.is_float:
+        return smaller(larger(_to_integer(x), typed(least, i32)), typed(least + 255, i32))
+    return (x - least & 0xFF) + least
+
+
+def _rint(x: Value) -> Value:
+    """Halves go to the even neighbour. Adding and taking away 2²³ would be optimised out."""
+    fractional = abs(x) < 2.0**23
+    size = select(fractional, abs(x), 0.0)
+    whole = size.to(i32)
+    rest = size - whole.to(f32)
+    whole += select(rest.eq(0.5), whole & 1, _truth(rest > 0.5))
+    signed = whole.to(f32).bitcast(u32) | x.bitcast(u32) & 0x80000000
+    return select(fractional, signed.bitcast(f32), x)
+
+
 def _split(x: Value) -> tuple[Value, Value]:
     """A positive x as m × 2^e, with m from √½ to √2. By its bits: a device may flush subnormals."""
     bits = x.bitcast(i32)
@@ -177,6 +195,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "abs": _abs,
     "floor": _floor,
     "ceil": lambda x: -_floor(-x),
+    "rint": _rint,
     "reciprocal": lambda x: typed(1.0, f32) / x,
     "sqrt": _sqrt,
     "exp": exp,
@@ -198,6 +217,8 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "to_f32": lambda x: x.to(f32),
     "to_f16": lambda x: widen(narrow(x.to(f32)), keeps_subnormals=False)[0],
     "to_i32": _to_integer,
+    "to_i8": lambda x: _to_byte(x, -128),
+    "to_u8": lambda x: _to_byte(x, 0),
     "to_bool": lambda x: _truth(x.ne(0)),
 }
 

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from anygemm.core.functions import UFUNCS, saturated
-from anygemm.core.op import BOOL, F16, F32, Array, DType
+from anygemm.core.op import BOOL, F16, F32, I8, U8, Array, DType
 from anygemm.graph.builder import Builder, foldable
 from anygemm.graph.values import Lazy, Value
 from anygemm.onnx.graph import TYPES, Node
 from anygemm.onnx.operators.base import Operator, any_value, one_of, require_within
+
+_CASTS = {F32: "to_f32", F16: "to_f16", I8: "to_i8", U8: "to_u8", BOOL: "to_bool"}
 
 
 def compute(g: Builder, function: str, *values: Value, dtype: DType | None = None) -> Value:
@@ -23,17 +25,18 @@ def compute(g: Builder, function: str, *values: Value, dtype: DType | None = Non
     arrays = foldable(prod(np.broadcast_shapes(*(value.shape for value in values))), *values)
     if arrays and function in UFUNCS:
         return np.asarray(UFUNCS[function](*arrays), dtype)
-    return g.elementwise(function, *values, dtype=dtype)
+    result = g.elementwise(function, *values, dtype=dtype)
+    wraps = dtype in (I8, U8) and function not in ("where", "maximum", "minimum")
+    return g.elementwise(_CASTS[dtype], result) if wraps else result  # a formula has 32 bits
 
 
 def cast(g: Builder, x: Value, dtype: DType) -> Value:
     if x.dtype == dtype:
         return x
     if arrays := foldable(x.size, x):
-        rounds = x.dtype.kind == "f" and dtype.kind == "i"
+        rounds = x.dtype.kind == "f" and dtype.kind in "iu"
         return saturated(arrays[0], dtype) if rounds else arrays[0].astype(dtype)
-    function = {F32: "to_f32", F16: "to_f16", BOOL: "to_bool"}.get(dtype, "to_i32")
-    return g.elementwise(function, x, dtype=dtype)
+    return g.elementwise(_CASTS.get(dtype, "to_i32"), x, dtype=dtype)
 
 
 def _simple(function: str, kinds: str, dtype: DType | None = None) -> Operator:

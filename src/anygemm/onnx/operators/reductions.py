@@ -51,7 +51,7 @@ def _reduced(g: Builder, how: RowKind, x: Value, axes: Sequence[int]) -> Value:
 def _of_nothing(how: RowKind, like: Value) -> Array:
     if how in ("sum", "mean"):
         return np.array(0 if how == "sum" else np.nan, like.dtype)
-    if like.dtype.kind == "i":
+    if like.dtype.kind in "iu":
         limits = np.iinfo(like.dtype)
         return np.array(limits.min if how == "max" else limits.max, like.dtype)
     if like.dtype == BOOL:
