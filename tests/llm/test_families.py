@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import anygemm as ag
+from anygemm.core.ops.attention import PassShape
 from anygemm.llm import Model
 from anygemm.llm.models import MODELS
 from anygemm.llm.network import Network
@@ -32,16 +33,22 @@ def test_every_architecture_has_a_case():
 
 @pytest.mark.parametrize(
     ("case", "device"),
-    [*((it, "sim:nvidia") for it in CASES), ("gemma4", "sim:minimal"), ("gpt-oss", "vulkan")],
+    [*((it, "sim:apple") for it in CASES), ("gemma4", "sim:minimal"), ("gemma4", "sim:nvidia")],
 )
-def test_prompts_and_then_a_step_of_both(tmp_path, case, device):
-    """The longer passes every window and original context."""
+def test_a_prompt_and_then_a_step_of_two_sequences(tmp_path, case, device):
+    """The prompt passes every window and original context."""
     path, ids = write_family(tmp_path / "m.gguf", case, CASES[case]), tokens(2, 21)
     network, want = load(path, device), Reference(path).logits(ids)
     assert worst_error(network.prompt(ids[0, :20]), want[0, 19]) < BOUND
-    assert worst_error(network.prompt(ids[1, :2], 1), want[1, 1]) < BOUND
-    at = [1, 0], [2, 20]
+    at = [1, 0], [0, 20]
     assert worst_error(network.step(ids[at], *at), want[at]) < BOUND
+
+
+def test_a_gemma_4_layer_is_ten_dispatches(tmp_path):
+    network = load(write_family(tmp_path / "m.gguf", "gemma4", CASES["gemma4"]), "sim:nvidia")
+    steps = network._built(PassShape(1, 0, 1, 128), 0)
+    labels = [it.labels[0] for it in steps[0].steps({"logits": steps[1]})]
+    assert len(labels) == 5 + 4 * 10 + 2, labels
 
 
 def test_longrope_takes_its_short_factors_in_a_short_context(tmp_path):

@@ -82,10 +82,14 @@ def tokens_per_second(network: Network, test: Test) -> float:
     """By the wall clock, on random tokens, with every step's logits brought to the host."""
     slots, stop = range(test.sequences), test.depth + test.tokens
     ids = np.random.default_rng(0).integers(network.vocabulary, size=(stop, test.sequences))
-    for slot in slots if test.depth else ():
-        network.prompt(ids[: test.depth, slot], slot)
+    filled = slots if test.depth else ()
+    for slot in filled:
+        network.cache.cut(slot)
 
     def run() -> float:
+        for slot in filled:  # again for each run, where a state or a window cannot go back
+            if network.cache.reusable(slot, test.depth) < test.depth:
+                network.prompt(ids[: test.depth, slot], slot)
         start = time.perf_counter()
         if test.is_prompt:
             network.prompt(ids[test.depth :, 0], 0, test.depth)

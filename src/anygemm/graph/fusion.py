@@ -41,6 +41,9 @@ def epilogue(
                 merged = replace(step, activation=function, residual_first=bool(step.residual))
             elif function == "add":
                 merged = _added(step, others[0], caps)
+            elif function == "multiply" and isinstance(step, LinearStep) and step.activation:
+                if isinstance(added := _added(step, others[0], caps), LinearStep):
+                    merged = replace(added, residual_multiplies=True)
             elif function == "multiply" or (function == "divide" and not at):
                 merged = _scaled(
                     step, scale_of(others[0].term), 1 if function == "multiply" else -1

@@ -8,7 +8,7 @@ from functools import lru_cache
 from anygemm.core.caps import Caps
 from anygemm.core.op import Op, Stored, TensorSpec
 from anygemm.core.ops.elementwise import RESULT, Elementwise, Gather, Pool, RowKind, Rowwise, Slide
-from anygemm.core.ops.matmul import Glu, RmsNorm
+from anygemm.core.ops.matmul import Glu, Matmul, RmsNorm
 from anygemm.core.terms import Read, Term, sources, with_sources
 from anygemm.core.views import View
 from anygemm.formats import FORMATS
@@ -174,6 +174,7 @@ class LinearStep(ProductStep):
     prologue: RmsNorm | Glu | None = None
     norm: Placed | None = None
     precision: str | None = None
+    residual_multiplies: bool = False
 
     @property
     def named(self) -> dict[str, Placed]:
@@ -182,6 +183,7 @@ class LinearStep(ProductStep):
     def jobs(self, caps: Caps) -> Iterator[Job]:
         given = self.x.spec, stored_of(self.weight), self._bias, self.out.spec
         op = _linear_op(*given, self.prologue, self._epilogue, self.precision)
+        op = op._replace(residual_multiplies=True) if self.residual_multiplies else op
         yield Job(op, {**self.named, "y": self.out}, self.weight)
 
 
@@ -199,7 +201,7 @@ def _linear_op(
     prologue: RmsNorm | Glu | None,
     epilogue: Epilogue,
     precision: str | None,
-) -> Op:
+) -> Matmul:
     precision = precision_for(w, precision)
     ((_, op),) = linear.describe(x, w, (), bias, y, epilogue.activation, precision, None).problems
     op = op._replace(prologue=prologue, residual_first=epilogue.residual_first)

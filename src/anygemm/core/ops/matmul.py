@@ -147,8 +147,9 @@ class Routing(NamedTuple):
 class Matmul(NamedTuple):
     """y = activation(alpha × x @ w.T + beta × bias), where x is M × K, and y and bias M × N.
 
-    A residual, also M × N, is added after the activation, or before it if `residual_first`. It may
-    be y itself. A prologue changes x before the product. Only its subclasses are ops.
+    A residual, also M × N, is added after the activation, or before it if `residual_first`. With
+    `residual_multiplies` it is a factor of the activation. It may be y itself. A prologue changes x
+    before the product. Only its subclasses are ops.
     """
 
     m: int
@@ -165,6 +166,7 @@ class Matmul(NamedTuple):
     residual: Strided | None = None
     residual_first: bool = False
     prologue: RmsNorm | Glu | None = None
+    residual_multiplies: bool = False
     experts: Routing | None = None
 
     @property
@@ -251,6 +253,8 @@ class Matmul(NamedTuple):
         if not self.activation:
             return {"y": y + residual}
         activate = ACTIVATIONS[self.activation]
+        if self.residual_multiplies:
+            return {"y": activate(y) * residual}
         return {"y": activate(y + residual) if self.residual_first else activate(y) + residual}
 
     def tolerance(self, arrays: Arrays, precision: Precision) -> Array:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from anygemm.core.ops.elementwise import REDUCTIONS, RESULT, RowKind
-from anygemm.core.terms import Term
+from anygemm.core.terms import Read, Term, sources
 from anygemm.kernels.elementwise.access import (
     INVOCATIONS,
     Access,
@@ -46,6 +46,7 @@ from anygemm.lang import (
 )
 
 _FAN_IN = 16  # the most numbers that one invocation gathers from its team
+_MOST_EARLY = 16  # loads held for the formula `after`; more would cost too many registers
 _JOINS: dict[str, Callable[[Value, Value], Value]] = {
     "sum": operator.add,
     "max": larger,
@@ -112,6 +113,13 @@ class _Row:
         self._start = self._y.row(indices)
         columns = [(self._member + i * spec.team) * spec.width for i in range(spec.iterations or 0)]
         self._held = [(it, self._read(minimum(it, self._length - spec.width))) for it in columns]
+        # What `after` reads is loaded now, so that the team waits for memory only once.
+        later = [it for it in sources(spec.after) if it != RESULT]
+        early = later if len(later) * len(columns) <= _MOST_EARLY else []
+        inside = [minimum(it, self._length - spec.width) for it in columns if early]
+        self._early = [
+            {it: self._formulas.at(Read(it), at, spec.width) for it in early} for at in inside
+        ]
 
     def _read(self, column: Value) -> list[Value]:
         return self._formulas.at(self._spec.before, column, self._spec.width)
@@ -150,8 +158,10 @@ class _Row:
         return typed({"sum": 0, "max": 1 << 31, "min": (1 << 31) - 1}[how], u32).bitcast(i32)
 
     def write(self, change: Change) -> None:
+        early = iter(self._early)
+
         def store(column: Value, values: list[Value]) -> None:
-            given = {RESULT: [change(x) for x in values]}
+            given = {RESULT: [change(x) for x in values], **next(early, {})}
             results = self._formulas.at(self._spec.after, column, len(values), given)
             self._y.write(self._start, column, results)
 

@@ -43,6 +43,7 @@ class Output:
     """A token's results are contiguous, but each token's fours start at another row."""
     residual: FloatType | None = None
     residual_first: bool = False
+    residual_multiplies: bool = False
     residual_in_fours: bool = False
     """It is f32, and four of it are one aligned load wherever four results are one store."""
 
@@ -59,6 +60,7 @@ class Output:
             in_fours=in_fours,
             residual=problem.residual.dtype if problem.residual else None,
             residual_first=problem.residual_first,
+            residual_multiplies=problem.residual_multiplies,
         )
 
 
@@ -154,6 +156,8 @@ class OutputWriter:
             return activated(total)
         if residual is None:
             residual = self._read_residual(token, row)
+        if spec.residual_multiplies:
+            return activated(total) * residual
         return activated(total + residual) if spec.residual_first else activated(total) + residual
 
     def _read_residual(self, token: Value, row: Value) -> Value:
