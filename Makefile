@@ -1,13 +1,14 @@
-# `make demo` and `make test` set up all that they need, in .venv and .drivers.
+# Each target sets up all that it needs, in .venv and .drivers.
 
 PYTHON ?= python3
 BIN := .venv/bin
 PRODUCT := .venv/product
 PACKAGES := .venv/installed
 DRIVERS := .drivers/installed
+MESA := .drivers/mesa/installed
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint setup clean
+.PHONY: demo test compilers lint setup clean
 
 # The software driver is added to the machine's own, and anygemm prefers a GPU to it.
 demo: $(DRIVERS)
@@ -18,6 +19,10 @@ demo: $(DRIVERS)
 # To test on the machine's own GPU: make test PYTEST_ARGS=--gpu
 test: setup lint
 	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
+
+# Needs Debian on x86-64, and no GPU. To narrow it: make compilers COMPILERS_ARGS="--gpu rdna3"
+compilers: $(PACKAGES) $(MESA)
+	$(BIN)/python -m scripts.compilers .drivers/mesa $(COMPILERS_ARGS)
 
 lint: $(PACKAGES)
 	$(BIN)/ruff check .
@@ -41,6 +46,10 @@ $(PACKAGES): $(PRODUCT)
 
 $(DRIVERS): scripts/install_drivers.py | $(PRODUCT)
 	$(BIN)/python scripts/install_drivers.py .drivers
+	touch $@
+
+$(MESA): scripts/mesa.py | $(DRIVERS)
+	$(BIN)/python scripts/mesa.py .drivers/mesa
 	touch $@
 
 clean:

@@ -111,14 +111,11 @@ def test_an_nvidia_card(report):
     assert caps.memory_bytes - 2**20 < caps.max_buffer_bytes <= caps.memory_bytes
 
 
-def test_amd_counts_compute_units(report):
+def test_amd_counts_only_its_active_compute_units(report):
     caps = report(
-        extensions=[b"VK_AMD_shader_core_properties"],
-        shaderEngineCount=6,
-        shaderArraysPerEngineCount=2,
-        computeUnitsPerShaderArray=8,
+        extensions=[b"VK_AMD_shader_core_properties2"], activeComputeUnitCount=60
     ).caps
-    assert (caps.multiprocessors, caps.tiles) == (96, ())
+    assert (caps.multiprocessors, caps.tiles) == (60, ())
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,21 @@ def test_the_largest_discrete_gpu_comes_first(found, monkeypatch):
     assert all(one._opened is None for one in listed)
 
 
+@pytest.mark.parametrize("kind", ["integrated", "discrete"])
+@pytest.mark.parametrize(("driver", "best"), [("MoltenVK 1.4", "webgpu:0"), ("Mesa", "vulkan:0")])
+def test_metal_comes_before_moltenvk_and_both_keep_to_256(kind, driver, best, monkeypatch):
+    model = simulator.adapters()[0]
+    found = {
+        name: [replace(model, id=f"{name}:0", caps=replace(model.caps, kind=kind, driver=own))]
+        for name, own in (("vulkan", driver), ("webgpu", "wgpu on Metal"))
+    }
+    monkeypatch.setattr(discovery, "_known", {})
+    monkeypatch.setattr(discovery, "_adapters", (found | {"sim": [model]}).get)
+    assert ag.device().id == best
+    limits = [ag.device(name)._caps.max_invocations for name in found]
+    assert limits == [256 if best == "webgpu:0" else 1024, 256]
+
+
 def test_names():
     assert ag.device(" SIM:RDNA3 ") is ag.device("sim:rdna3") is ag.device(ag.device("sim:rdna3"))
     assert ag.device("sim").kind == "simulated"

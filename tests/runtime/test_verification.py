@@ -1,4 +1,4 @@
-"""A fast kernel is checked on first use, and one that fails gives way."""
+"""A kernel is checked on first use, and one that fails gives way."""
 
 import json
 
@@ -16,6 +16,7 @@ from anygemm.bench.suite import Sizes
 from anygemm.cli import main
 from anygemm.core.errors import DeviceError, KernelError
 from anygemm.core.op import TensorSpec
+from anygemm.core.ops.matmul import RmsNorm
 from anygemm.formats import FORMATS
 from anygemm.kernels import CONVOLUTION_KERNELS, KERNELS
 from anygemm.kernels.matmul.base import Product
@@ -82,7 +83,7 @@ def sabotaged(device, name, how):
     [("gives zeros", "such as 0 for"), ("skips an edge", "such as nan"), ("refuses", "registers")],
 )
 def test_a_faulty_kernel_gives_way_and_says_why(how, reason):
-    device, x, sample = gpu("rdna3"), gaussian(40, 64), Sample.random("Q8_0", 150, 64)
+    device, x, sample = gpu("xe2"), gaussian(40, 64), Sample.random("Q8_0", 150, 64)
     w = sample.on(sabotaged(device, "staged", how))
     assert ag.explain(x, w).kernel == "staged"
     with pytest.warns(RuntimeWarning, match=f"'staged' failed its check.*{reason}"):
@@ -92,6 +93,36 @@ def test_a_faulty_kernel_gives_way_and_says_why(how, reason):
     assert reason in ag.explain(x, w).passed_over["staged"]
     with pytest.raises(KernelError, match=f"set aside.*{reason}"):
         ag.linear(x, w, kernel="staged")
+
+
+def skipping(device, name):
+    """Its driver silently drops every dispatch of that name, as Metal can."""
+    backend = device._engine().backend
+    run = backend.run
+    backend.run = lambda launches: run([it for it in launches if it.pipeline.program.name != name])
+    return device
+
+
+def test_a_plain_kernel_that_is_skipped_gives_way_to_another():
+    x, sample = gaussian(1, 64), Sample.random("Q8_0", 40, 64)
+    w = sample.on(skipping(gpu("apple"), "matvec"))
+    with pytest.warns(RuntimeWarning, match="'matvec' failed its check"):
+        assert_close(ag.linear(x, w), x, sample.values, "f16")
+
+
+def test_a_skipped_kernel_that_has_no_rival_raises_and_is_not_set_aside(folder):
+    w = Sample.random("Q8_0", 40, 64).on(skipping(gpu("apple"), "embedding"))
+    with pytest.raises(DeviceError, match=r"'embedding' failed its check.*wrote nothing"):
+        ag.embedding([1, 2], w)
+    assert not folder.exists()
+
+
+@pytest.mark.parametrize("n", [16, 400_000])
+def test_a_plain_kernel_is_checked_with_its_prologue_where_the_op_has_it(n):
+    engine = gpu("apple")._engine()
+    plan = engine.sound_plan(problem_of(4, "Q8_0", n, 512, engine.caps, prologue=RmsNorm(1e-5)))
+    assert ("rows" in [it.shader.name for it in plan.dispatches]) == (n > 16)
+    assert {it for it in engine.compiled if it.name == plan.kernel} == product_shaders(plan)
 
 
 def _benched(device):
@@ -115,7 +146,7 @@ def test_a_timing_names_the_kernel_that_took_its_place(timed_kernels, monkeypatc
     monkeypatch.setattr(survey, "ceiling_trials", lambda engine: {})
     monkeypatch.setattr(survey, "_CONTROL_M", 1)
     with pytest.warns(RuntimeWarning, match="'staged' failed its check"):
-        kernels = timed_kernels(sabotaged(gpu("rdna3"), "staged", "skips an edge"))
+        kernels = timed_kernels(sabotaged(gpu("xe2"), "staged", "skips an edge"))
     assert kernels and "staged" not in kernels
 
 
@@ -144,19 +175,19 @@ def test_a_language_model_goes_on_without_it(name, tmp_path):
 
 
 def test_the_verdict_outlives_the_process_but_not_the_driver_or_release(monkeypatch, capsys):
-    device, x, sample = gpu("rdna3"), gaussian(40, 64), Sample.random("Q8_0", 32, 64)
+    device, x, sample = gpu("xe2"), gaussian(40, 64), Sample.random("Q8_0", 32, 64)
     with pytest.warns(RuntimeWarning, match="delete .*staged.json"):
         ag.linear(x, sample.on(sabotaged(device, "staged", "refuses")))
-    assert ag.explain(x, sample.on(gpu("rdna3"))).kernel != "staged"
-    assert ag.explain(x, sample.on(gpu("rdna3", driver="newer"))).kernel == "staged"
+    assert ag.explain(x, sample.on(gpu("xe2"))).kernel != "staged"
+    assert ag.explain(x, sample.on(gpu("xe2", driver="newer"))).kernel == "staged"
 
-    monkeypatch.setattr(discovery, "devices", lambda: [gpu("rdna3")])
+    monkeypatch.setattr(discovery, "devices", lambda: [gpu("xe2")])
     with pytest.raises(SystemExit):
         main(["devices"])
     assert "staged: the driver refused it" in capsys.readouterr().out
 
     monkeypatch.setattr(verdicts, "release", lambda: "99")
-    assert ag.explain(x, sample.on(gpu("rdna3"))).kernel == "staged"
+    assert ag.explain(x, sample.on(gpu("xe2"))).kernel == "staged"
 
 
 @pytest.mark.parametrize("damage", [b"", b'{"kernel": "sta', b"[1]", b"\xff\xfe\0", b"[" * 9999])
@@ -173,7 +204,7 @@ def test_a_cache_that_cannot_be_written_costs_only_the_memory_of_it(folder):
     folder.parent.write_text("not a folder")
     x, sample = gaussian(40, 64), Sample.random("Q8_0", 32, 64)
     with pytest.warns(RuntimeWarning, match=r"may mend it\.$"):
-        y = ag.linear(x, sample.on(sabotaged(gpu("rdna3"), "staged", "refuses")))
+        y = ag.linear(x, sample.on(sabotaged(gpu("xe2"), "staged", "refuses")))
     assert_close(y, x, sample.values, "f16")
 
 
@@ -189,7 +220,7 @@ def test_a_sound_kernel_passes_once_on_the_pipeline_that_is_then_used(kernel, mo
     ag.linear(x, w, **options)
     assert len(engine.sound) == 1
     assert fast_shaders(engine) == engine.sound
-    monkeypatch.setattr("anygemm.runtime.verification.fault", None)
+    monkeypatch.setattr("anygemm.runtime.verification.first_use_fault", None)
     ag.linear(x, sample.on(device), **options)
 
 

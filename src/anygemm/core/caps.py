@@ -141,6 +141,11 @@ class Caps:
         return replace(self, subgroup_size=lanes, tiles=tiles)
 
     @property
+    def is_translated(self) -> bool:
+        """MoltenVK turns Vulkan into Metal, with exact arithmetic as calls that stay unoptimised."""
+        return self.driver.startswith("MoltenVK")
+
+    @property
     def features(self) -> tuple[str, ...]:
         """Those that it has, by the names that ANYGEMM_DISABLE takes."""
         offered = {

@@ -15,7 +15,7 @@ class Config:
     """Also the name of the shader that does its work."""
     precision: ClassVar[Precision] = "f32"  # the tightest that it serves
     is_plain: ClassVar[bool] = False
-    """It needs no optional feature, so it is the fallback, and is not checked on first use."""
+    """It needs no optional feature, so it is the fallback."""
     retired: ClassVar[tuple[str, ...]] = ()
     """Fields that it once had. A stored table may name them, to no effect."""
 

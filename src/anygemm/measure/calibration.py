@@ -45,6 +45,7 @@ _MOST_MISMATCH = 32  # between the tokens and a block's; such a kernel is not wo
 _SMALL_TILES, _LARGE_TILES = 128, 256  # registers
 _ANY = 1 << 31
 _TOKENS = {1: (1, 1), 4: (2, 4), 8: (5, 16), 48: (17, 96), 512: (97, _ANY)}  # timed, and served
+_DENSE_TYPES = np.float16, np.float32
 _STEPS = 4
 
 _once = threading.Lock()
@@ -158,7 +159,7 @@ class _Run:
             for m, served in _TOKENS.items()
             for precision in precisions
         ]
-        for dtype in (np.float16, np.float32):
+        for dtype in _DENSE_TYPES:
             a, pixels = np.empty((min(n, side // 2),) * 2, dtype), side // 32
             image, filters = (
                 np.empty((1, pixels, pixels, pixels), dtype),

@@ -29,11 +29,11 @@ def missing_driver(interface: str = "vulkan") -> str | None:
     return found if isinstance(found, str) else None
 
 
-def _rank(device: Device) -> tuple[int, int, int]:
+def _rank(device: Device) -> tuple[int, ...]:
     caps = device._caps  # noqa: SLF001
     memory = 0 if caps.kind == "simulated" else caps.memory_bytes
     interface = list(_BACKENDS).index(device.id.partition(":")[0])
-    return get_args(DeviceKind).index(caps.kind), interface, -memory
+    return get_args(DeviceKind).index(caps.kind), caps.is_translated, interface, -memory
 
 
 def _devices_of(*interfaces: str) -> list[Device]:
@@ -62,8 +62,8 @@ def _warn_of_simulator() -> None:
 
 def _best() -> Device:
     vulkan = _devices_of("vulkan")
-    # Nothing ranks above a discrete GPU on Vulkan, so the other back ends need not start.
-    best = vulkan[0] if vulkan and vulkan[0].kind == "discrete" else devices()[0]
+    # Nothing ranks above a discrete GPU's own Vulkan driver, so the other back ends need not start.
+    best = vulkan[0] if vulkan and _rank(vulkan[0])[:2] == (0, False) else devices()[0]
     if best.kind == "simulated":
         _warn_of_simulator()
     return best

@@ -66,7 +66,7 @@ class Engine(Binder):
     def __init__(self, backend: Backend, caps: Caps, tuned: Table) -> None:
         super().__init__(backend, caps)
         self.captures: dict[int, Capture] = {}  # by the thread that is recording
-        self.sound: set[Shader] = set()  # fast shaders that have passed their check
+        self.sound: set[Shader] = set()  # shaders that have passed their check
         self._tuned = tuned  # by this process
         self._table: Table | None = None
         self._plans: dict[Any, Plan[Any]] = {}
@@ -226,18 +226,22 @@ class Engine(Binder):
         return max((spills(it) or 0 for it in told), default=0)
 
     def _is_sound(self, plan: Plan[Any]) -> bool:
-        """Try a fast shader once. If it fails, its kernel is set aside, and so is the plan."""
-        shaders = (it.shader for it in plan.dispatches if it.shader.name == plan.kernel)
-        shader, title = next(shaders, None), plan.chosen.title()
+        """Try a shader once. If it fails, its kernel is set aside, and so is the plan."""
+        shader, title = verification.main_shader(plan), plan.chosen.title()
         has_driver = self.caps.kind != "simulated" and self.caps.executes
-        if not shader or plan.chosen.is_plain or not has_driver:
+        if not shader or not has_driver:
             return True
         with self:
             if title in dict(self.caps.set_aside):
                 return False
-            if shader in self.sound or not (why := verification.fault(self, plan)):
+            if shader in self.sound or not (why := verification.first_use_fault(self, plan)):
                 self.sound.add(shader)
                 return True
+            if verification.is_alone(plan):
+                raise DeviceError(
+                    f"The kernel {title!r} failed its check on {self.caps.name}, and no other can "
+                    f"take its place: {why}. Update the driver, or use another device."
+                )
             self.caps = replace(self.caps, set_aside=(*self.caps.set_aside, (title, why)))
             self._plans.clear()
             self._launches.clear()
@@ -245,7 +249,7 @@ class Engine(Binder):
         again = f" To try it again, delete {path}." if path else ""
         warn_caller(
             f"The kernel {title!r} failed its check on {self.caps.name} and is set aside: {why}. "
-            f"A slower one takes its place; a newer driver may mend it.{again}",
+            f"Another takes its place, if one can; a newer driver may mend it.{again}",
             RuntimeWarning,
         )
         return False

@@ -15,10 +15,13 @@ from anygemm.runtime.slabs import upload_slab
 _DISTINCT_VALUES = 1_000_003  # repeating is cheaper than drawing, and no tile divides a prime
 
 
-def fault(binder: Binder, plan: Plan[Any], precision: Precision) -> str | None:
-    """What is wrong with a small plan's results, if anything. It runs even inside a recording."""
+def fault(binder: Binder, plan: Plan[Any], precision: Precision | None) -> str | None:
+    """What is wrong with a small plan's results, if anything. It runs even inside a recording.
+
+    With no `precision`, the only fault is an output that should have changed and has not.
+    """
     op: Op = plan.problem
-    rng, arrays = np.random.default_rng(0), {}
+    rng, arrays, before = np.random.default_rng(0), {}, dict[str, Array]()
     memory, example = {"scratch": upload_nan(binder, plan.scratch_bytes)}, op.example(rng)
     for name, spec in op.inputs.items():
         if isinstance(spec, Stored):
@@ -26,23 +29,28 @@ def fault(binder: Binder, plan: Plan[Any], precision: Precision) -> str | None:
             memory |= {f"{name}{number}": bank for number, bank in enumerate(banks)}
         else:
             flat = random_buffer(spec, example.get(name), rng)
-            memory[name] = binder.upload(flat.view(np.uint8))
+            before[name] = flat.view(np.uint8)
+            memory[name] = binder.upload(before[name])
             arrays[name] = spec.view.over(flat.astype(float) if spec.dtype.kind == "f" else flat)
     for name, (view, dtype) in op.outputs.items():
         if name not in memory:
             memory[name] = upload_nan(binder, view.reach().stop * dtype.itemsize)
 
+    found = {name: np.empty(view.reach().stop, it) for name, (view, it) in op.outputs.items()}
     with binder:
         binder.backend.run(binder.bind(plan.dispatches, memory))
+        for name, flat in found.items():
+            binder.backend.read(memory[name].buffer, 0, flat.view(np.uint8))
+    if not precision and any(
+        (it.view(np.uint8) != before.get(name, 0xFF)).any() for name, it in found.items()
+    ):
+        return None
     with np.errstate(all="ignore"):
-        tolerance = op.tolerance(arrays, precision)
+        tolerance = op.tolerance(arrays, precision or "f32")
         for name, expected in op.reference(arrays).items():
-            view, dtype = op.outputs[name]
-            found = np.empty(view.reach().stop, dtype)
-            with binder:
-                binder.backend.read(memory[name].buffer, 0, found.view(np.uint8))
-            if why := mismatch(view.over(found), expected, tolerance_of(name, tolerance)):
-                return why
+            own = op.outputs[name].view.over(found[name])
+            if why := mismatch(own, expected, tolerance_of(name, tolerance)):
+                return why if precision else "it wrote nothing"
     return None
 
 

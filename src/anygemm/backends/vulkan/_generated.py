@@ -852,26 +852,14 @@ class PhysicalDeviceProperties2(Tagged):
     )
 
 
-class PhysicalDeviceShaderCorePropertiesAMD(Tagged):
+class PhysicalDeviceShaderCoreProperties2AMD(Tagged):
     __slots__ = ()
-    TAG = 1000185000
+    TAG = 1000227000
     _fields_ = (
         ("sType", c.c_int32),
         ("pNext", c.c_void_p),
-        ("shaderEngineCount", c.c_uint32),
-        ("shaderArraysPerEngineCount", c.c_uint32),
-        ("computeUnitsPerShaderArray", c.c_uint32),
-        ("simdPerComputeUnit", c.c_uint32),
-        ("wavefrontsPerSimd", c.c_uint32),
-        ("wavefrontSize", c.c_uint32),
-        ("sgprsPerSimd", c.c_uint32),
-        ("minSgprAllocation", c.c_uint32),
-        ("maxSgprAllocation", c.c_uint32),
-        ("sgprAllocationGranularity", c.c_uint32),
-        ("vgprsPerSimd", c.c_uint32),
-        ("minVgprAllocation", c.c_uint32),
-        ("maxVgprAllocation", c.c_uint32),
-        ("vgprAllocationGranularity", c.c_uint32),
+        ("shaderCoreFeatures", c.c_uint32),
+        ("activeComputeUnitCount", c.c_uint32),
     )
 
 

@@ -189,10 +189,9 @@ class PhysicalDevice:
             vk.PhysicalDeviceShaderSMBuiltinsPropertiesNV, b"VK_NV_shader_sm_builtins"
         )
         amd = self._properties(
-            vk.PhysicalDeviceShaderCorePropertiesAMD, b"VK_AMD_shader_core_properties"
+            vk.PhysicalDeviceShaderCoreProperties2AMD, b"VK_AMD_shader_core_properties2"
         )
-        arrays = amd.shaderEngineCount * amd.shaderArraysPerEngineCount
-        return int(nvidia.shaderSMCount or arrays * amd.computeUnitsPerShaderArray) or None
+        return int(nvidia.shaderSMCount or amd.activeComputeUnitCount) or None
 
     def _subgroup_size(self) -> int | None:
         reported = self._properties_1_1

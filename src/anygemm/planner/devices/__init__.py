@@ -7,6 +7,8 @@ from math import inf
 from anygemm.core.caps import Caps, FragmentOrders, MatrixTile, Traits
 from anygemm.planner.devices.families import gpu_family
 
+_METAL_INVOCATIONS = 256  # it silently drops a dispatch with more than its registers allow
+
 
 def recognised(caps: Caps, by_family: bool = True) -> Caps:
     """`caps` with its family's traits, and less what its driver is known to get wrong."""
@@ -14,8 +16,9 @@ def recognised(caps: Caps, by_family: bool = True) -> Caps:
     traits = family.traits if family else caps.traits
     if not traits.matrices or traits.matrix_lanes not in (None, caps.subgroup_size):
         caps = replace(caps, tiles=())
-    invocations = min(caps.max_invocations, traits.invocations or caps.max_invocations)
-    caps = replace(caps, max_invocations=invocations)
+    on_metal = caps.is_translated or caps.driver.startswith("wgpu on Metal")
+    limits = caps.max_invocations, traits.invocations, _METAL_INVOCATIONS if on_metal else None
+    caps = replace(caps, max_invocations=min(filter(None, limits)))
     return with_traits(caps, traits) if by_family else caps
 
 

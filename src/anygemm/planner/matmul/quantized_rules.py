@@ -269,7 +269,7 @@ def takes_prologue(problem: QuantizedMatmul, caps: Caps, choice: Choice) -> bool
         or kernel.shared_bytes_for(format) + kernel.norm_bytes > caps.max_shared_bytes
     ):
         return False
-    # A kernel that is checked must do as on its miniature, so there sizes cannot decide.
+    # Only for the plain kernel do sizes decide; its check then does as the whole op does.
     return not kernel.is_plain or repeating(problem, caps, kernel) < preparing(problem, caps)
 
 
