@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 import anygemm as ag
-from anygemm.backends.statistics import registers, spills
+from anygemm.core.statistics import registers, spills
 from anygemm.core.ops.matmul import Matmul
 from anygemm.planner.devices.families import gpu_families
 from anygemm.planner.families import FAMILIES

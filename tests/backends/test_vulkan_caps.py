@@ -112,9 +112,7 @@ def test_an_nvidia_card(report):
 
 
 def test_amd_counts_only_its_active_compute_units(report):
-    caps = report(
-        extensions=[b"VK_AMD_shader_core_properties2"], activeComputeUnitCount=60
-    ).caps
+    caps = report(extensions=[b"VK_AMD_shader_core_properties2"], activeComputeUnitCount=60).caps
     assert (caps.multiprocessors, caps.tiles) == (60, ())
 
 

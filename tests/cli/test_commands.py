@@ -83,6 +83,20 @@ def test_explain_passes_every_flag_on(run):
     assert "packed: asked for by name" in run(*arguments).out
 
 
+def test_explain_gives_statistics_for_each_dispatch_and_executes_nothing(run, monkeypatch):
+    from anygemm.backends.vulkan.backend import VulkanBackend
+
+    for name in ("run", "replay", "write"):
+        monkeypatch.setattr(VulkanBackend, name, None)
+    monkeypatch.setattr(VulkanBackend, "statistics", lambda *_: {"Spills": 0, "GPRs": 24})
+    arguments = "explain", "--device=vulkan", "--statistics", "--format=Q8_0", "--n=16", "--k=64"
+    found = run(*arguments, "--precision=int8", "--json").json()
+    shaders = [it["shader"] for it in found["plan"]["dispatches"]]
+    assert [it["kernel"] for it in found["statistics"]] == shaders != []
+    assert all((it["spills"], it["figures"]["GPRs"]) == (0, 24) for it in found["statistics"])
+    assert "Spills 0, GPRs 24" in run(*arguments).out
+
+
 def test_explain_reads_the_shape_from_a_file(run, model):
     assert "f32 [5, 256] @ Q4_K [16, 256].T" in run("explain", model, "a", "--m", 5).out
 

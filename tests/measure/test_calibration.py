@@ -35,7 +35,9 @@ def planned(device, m, **more):
 def test_what_wins_serves_other_shapes_and_later_processes(folder, monkeypatch):
     def cost(found):
         staged = (found.kernel == "staged") + (found.config.get("subgroup_size") == 32)
-        return 0.5 ** (staged + 3 * ("int8" in found.kernel) + (found.problem.w.layout == "k_major"))
+        return 0.5 ** (
+            staged + 3 * ("int8" in found.kernel) + (found.problem.w.layout == "k_major")
+        )
 
     calibrate(simulated("rdna3"), False, FakeClock(cost))
     later = simulated("rdna3")
@@ -59,8 +61,12 @@ def test_what_wins_serves_other_shapes_and_later_processes(folder, monkeypatch):
 def test_a_wrong_or_barely_faster_kernel_does_not_win(monkeypatch):
     device, is_right = simulated("xe", int8_dot=False), Harness.is_right
     default = planned(device, 8).kernel
-    assert not calibrate(device, False, FakeClock(lambda it: 1 if it.kernel == default else 0.97)).found.leads
-    monkeypatch.setattr(Harness, "is_right", lambda self, it: it.kernel == default and is_right(self, it))
+    assert not calibrate(
+        device, False, FakeClock(lambda it: 1 if it.kernel == default else 0.97)
+    ).found.leads
+    monkeypatch.setattr(
+        Harness, "is_right", lambda self, it: it.kernel == default and is_right(self, it)
+    )
     clock = FakeClock(lambda it: 1 if it.kernel == default else 0.1)
     assert not calibrate(device, False, clock).found.leads
     assert {it.kernel for it in clock.timed} > {default}

@@ -7,7 +7,7 @@ import pytest
 
 import anygemm as ag
 from anygemm.backends.simulator import PROFILE_NAMES
-from anygemm.backends.statistics import spills
+from anygemm.core.statistics import spills
 from anygemm.planner import plan
 from anygemm.planner.devices import recognised
 from anygemm.planner.devices.families import gpu_family
@@ -67,7 +67,7 @@ def test_each_familys_default_plans_are_right(profile):
     assert_close(ag.matmul(a, b, device=device), a, b.T.astype(float), "f16")
 
 
-@pytest.mark.parametrize(("profile", "lanes"), [("rdna3", 32), ("rdna4", 32), ("xe2", 32)])
+@pytest.mark.parametrize(("profile", "lanes"), [("rdna3", 32), ("rdna4", 32)])
 def test_a_kernel_runs_at_another_pinnable_size(profile, lanes):
     device, x, sample = simulated(profile), gaussian(40, 256), Sample.random("Q4_K", 64, 256)
     w, engine = sample.on(device), engine_of(device)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from anygemm.backends import statistics
+from anygemm.core import statistics
 from anygemm.core.op import Op
 from anygemm.core.plan import Plan
 from anygemm.runtime.device import Device

@@ -142,7 +142,7 @@ class Caps:
 
     @property
     def is_translated(self) -> bool:
-        """MoltenVK turns Vulkan into Metal, with exact arithmetic as calls that stay unoptimised."""
+        """MoltenVK turns Vulkan into Metal, and exact arithmetic into unoptimised calls."""
         return self.driver.startswith("MoltenVK")
 
     @property

@@ -19,7 +19,7 @@ from anygemm import planner
 from anygemm.core.caps import Lead
 from anygemm.core.errors import KernelError, OutOfMemoryError, SizeError, warn_caller
 from anygemm.core.op import Precision, Stored
-from anygemm.core.ops.matmul import Matmul, QuantizedMatmul, Strided
+from anygemm.core.ops.matmul import Matmul, QuantizedMatmul, RmsNorm, Strided
 from anygemm.core.plan import Plan
 from anygemm.core.progress import Progress
 from anygemm.formats import FORMATS
@@ -147,15 +147,16 @@ class _Run:
             self._pipelines.close(kept=[it.plan for it in results])
 
     def _ops(self) -> Iterator[Contest]:
+        """Stored weights are timed on a layer's largest product: gate and up, with their norm."""
         caps, budget = self._caps, self._caps.traits.registers
         side = {"discrete": 4096, "cpu": 256, "simulated": 256}.get(caps.kind, 2048)
         side = 256 if caps.interface == "sim" else side
-        n, k = (3 * side, side) if side > 256 else (64, 256)
+        n, k = (6 * side, side) if side > 256 else (64, 256)
         w = plan_storage(FORMATS["Q4_K"], n, k, None, caps)
         x, y = Strided("f32", 0, k, 1), Strided("f32", 0, n, 1)
         precisions: tuple[Precision, ...] = ("f16", "int8") if caps.int8_dot else ("f16",)
         ops: list[tuple[Matmul, tuple[int, int]]] = [
-            (QuantizedMatmul(min(m, n), w, x, y, precision=precision), served)
+            (QuantizedMatmul(min(m, n), w, x, y, precision=precision, prologue=RmsNorm(1e-6)), served)
             for m, served in _TOKENS.items()
             for precision in precisions
         ]

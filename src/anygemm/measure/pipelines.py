@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from anygemm.backends.statistics import spills
+from anygemm.core.statistics import spills
 from anygemm.core.errors import DeviceLostError
 from anygemm.core.plan import Plan, Shader
 from anygemm.runtime.binder import Compiled

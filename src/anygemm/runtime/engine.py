@@ -10,7 +10,7 @@ import numpy as np
 
 from anygemm import planner
 from anygemm.backends.base import Backend, Bytes, Launch
-from anygemm.backends.statistics import spills
+from anygemm.core.statistics import spills
 from anygemm.core.caps import Caps, FragmentOrders, MatrixTile, Traits
 from anygemm.core.errors import ArgumentError, DeviceError, DeviceLostError, warn_caller
 from anygemm.core.op import Op

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from anygemm.backends.compile_only import compile_only
 from anygemm.core.caps import Caps
 from anygemm.core.op import Stored, TensorSpec
 from anygemm.planner.table import Table
@@ -27,6 +26,8 @@ def caps_of(device: Device) -> Caps:
 
 def compiling_twin(device: Device) -> Device:
     """A device that plans and compiles as this one does, and executes nothing."""
+    from anygemm.backends.compile_only import compile_only  # kept out of `import anygemm`
+
     return Device(compile_only(device._adapter), device._disabled)
 
 

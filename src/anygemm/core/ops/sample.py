@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anygemm.core.op import F32, I32, Array, Arrays, Precision, TensorSpec
+from anygemm.core.op import F32, I32, Array, Arrays, Precision, Rng, TensorSpec
 from anygemm.core.views import View
 
 MOST_LOGPROBS = 20
@@ -99,7 +99,7 @@ class Sample(NamedTuple):
     def miniature(self, config: Any) -> "Sample":
         return Sample(TensorSpec(View.contiguous((2, 301)), F32), 2, 2 * HEADER)
 
-    def example(self, rng: np.random.Generator) -> Arrays:
+    def example(self, rng: Rng) -> Arrays:
         rows = rng.integers(self.logits.view.shape[0], size=self.draws).tolist()
         draws = [Draw(row, int(rng.integers(1 << 63)), 0.8, 40, 0.9, logprobs=2) for row in rows]
         return {"draws": np.resize(packed(draws), self.words)}

@@ -1,4 +1,4 @@
-"""Two figures that every driver names in its own way."""
+"""Two figures of a pipeline, which every driver names in its own way."""
 
 from collections.abc import Mapping
 
