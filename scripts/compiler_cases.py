@@ -20,11 +20,14 @@ from anygemm.core.ops.attention import (
     cache_spec,
 )
 from anygemm.core.ops.delta_net import state_spec
+from anygemm.core.ops.elementwise import Pool, Slide
+from anygemm.core.ops.sample import Draw
 from anygemm.core.views import View
 from anygemm.formats import FORMATS
 from anygemm.graph.builder import Builder
 from anygemm.graph.experts import Stack, routed_feed_forward
 from anygemm.graph.memory import Workspace
+from anygemm.llm.kv_cache import Run
 from anygemm.llm.network import Network
 from anygemm.runtime.internals import engine_of
 from tests.delta_net_oracle import Layer
@@ -74,6 +77,9 @@ def model(device: ag.Device, architecture: str) -> None:
             network = Network(file, device, progress=False)
             network.prompt(np.zeros(2048, int))
             network.step([0], [0], [2048])
+            draws = [Draw(0, 1, temperature=0), Draw(0, 1, top_k=40, top_p=0.9, logprobs=2)]
+            for slot, draw in enumerate(draws, 8):
+                network.sample([0], [Run(slot, 0, 1)], [0], lambda _, draw=draw: [draw])
             network.step([0] * 8, range(8), [2049, *[0] * 7])
 
 
@@ -91,6 +97,11 @@ def attention(device: ag.Device, heads: int, kv_heads: int, size: int, format: s
         q, k = (floats(shape.tokens, count, size) for count in (heads, kv_heads))
         kv = Paged(cache_spec(64, kv_heads, size, format), shape.table_spec, shape)
         engine_of(device).plan(Attention(q, k, k, q, kv, Causal(), **options))
+
+
+def pool(device: ag.Device) -> None:
+    x, y = (TensorSpec(View.contiguous((1, 64, side, side)), F32) for side in (80, 40))
+    engine_of(device).plan(Pool(y, (x,), (Slide(3, 2, 1, 1, 1),) * 2, False, False))
 
 
 def delta_net(device: ag.Device) -> None:
@@ -133,6 +144,7 @@ def cases() -> dict[str, Case]:
     for size, format in ((64, "f16"), (128, "f16"), (128, "q8_0"), (256, "f16"), (512, "f16")):
         own = partial(attention, heads=4096 // size, kv_heads=1024 // size, size=size)
         found[f"attention {size} {format}"] = partial(own, format=format)
+    found["pool"] = pool
     found["delta-net"] = delta_net
     found |= {f"experts M={m}": partial(experts, m=m) for m in (1, 8, 128)}
     # The other families have no kernel that these lack.

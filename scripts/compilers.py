@@ -16,8 +16,8 @@ from functools import partial
 from pathlib import Path
 
 import anygemm as ag
-from anygemm.core.statistics import registers, spills
 from anygemm.core.ops.matmul import Matmul
+from anygemm.core.statistics import registers, spills
 from anygemm.planner.devices.families import gpu_families
 from anygemm.planner.families import FAMILIES
 from anygemm.runtime.internals import compiling_twin, engine_of

@@ -156,7 +156,10 @@ class _Run:
         x, y = Strided("f32", 0, k, 1), Strided("f32", 0, n, 1)
         precisions: tuple[Precision, ...] = ("f16", "int8") if caps.int8_dot else ("f16",)
         ops: list[tuple[Matmul, tuple[int, int]]] = [
-            (QuantizedMatmul(min(m, n), w, x, y, precision=precision, prologue=RmsNorm(1e-6)), served)
+            (
+                QuantizedMatmul(min(m, n), w, x, y, precision=precision, prologue=RmsNorm(1e-6)),
+                served,
+            )
             for m, served in _TOKENS.items()
             for precision in precisions
         ]

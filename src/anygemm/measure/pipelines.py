@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from anygemm.core.statistics import spills
 from anygemm.core.errors import DeviceLostError
 from anygemm.core.plan import Plan, Shader
+from anygemm.core.statistics import spills
 from anygemm.runtime.binder import Compiled
 from anygemm.runtime.engine import Engine
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from anygemm import planner
 from anygemm.backends.base import Backend, Bytes, Launch
-from anygemm.core.statistics import spills
 from anygemm.core.caps import Caps, FragmentOrders, MatrixTile, Traits
 from anygemm.core.errors import ArgumentError, DeviceError, DeviceLostError, warn_caller
 from anygemm.core.op import Op
 from anygemm.core.plan import Dispatch, Extent, Plan, Planned, Shader
+from anygemm.core.statistics import spills
 from anygemm.kernels.setup.halves_probe import HalvesProbe
 from anygemm.kernels.setup.probe import Probe
 from anygemm.planner.devices import known_orders, submission_work, with_orders

@@ -63,6 +63,11 @@ def builds_fragments(caps: Caps) -> bool:
     return caps.traits.fragments and any(tile.orders for tile in caps.tiles)
 
 
+def has_narrow_subgroups(caps: Caps) -> bool:
+    """Then a block of matrices needs many subgroups, each with few of its sums."""
+    return caps.kind != "cpu" and (caps.subgroup_size or 32) <= 16
+
+
 def processors(caps: Caps) -> int:
     """Where the driver does not tell, a usual number."""
     return caps.multiprocessors or (96 if caps.kind == "discrete" else 32)

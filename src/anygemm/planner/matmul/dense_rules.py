@@ -15,7 +15,7 @@ from anygemm.kernels.matmul.dense.direct import DenseDirect
 from anygemm.kernels.matmul.dense.matrix import DenseMatrix
 from anygemm.kernels.matmul.dense.packed import DensePacked
 from anygemm.kernels.matmul.dense.subgroup16 import Subgroup16
-from anygemm.planner.devices import builds_fragments, processors
+from anygemm.planner.devices import builds_fragments, has_narrow_subgroups, processors
 from anygemm.planner.family import Choice
 from anygemm.planner.matmul.costs import Cost, nanoseconds, workgroups
 from anygemm.planner.matmul.quantized_rules import by_time, tiles_for
@@ -158,7 +158,18 @@ def _direct(problem: DenseMatmul, caps: Caps) -> dict[Choice, float]:
     return _on_cores(DenseDirect, _DIRECT | large, problem, caps)
 
 
+def _narrow_shapes(caps: Caps) -> _Costs:
+    """At most 16 sums a lane, which Intel's compiler holds. Each borrows its block's costs."""
+    assert caps.subgroup_size
+    return {
+        (m, n, invocations // caps.subgroup_size, 4, 32, 1): _MATRIX[m, n, 4, 2, 64, 1]
+        for m, n, invocations in ((64, 128, 512), (64, 64, 256), (32, 32, 128))
+    }
+
+
 def _matrix(problem: DenseMatmul, caps: Caps) -> dict[Choice, float]:
+    if has_narrow_subgroups(caps):
+        return _on_cores(DenseMatrix, _narrow_shapes(caps), problem, caps)
     if caps.kind != "cpu":
         shapes = _MATRIX if _aligned(problem) else _MATRIX_UNALIGNED
         return _on_cores(DenseMatrix, shapes, problem, caps)

@@ -30,7 +30,7 @@ from anygemm.kernels.matmul.quantized.prepare_slices import PrepareSlices
 from anygemm.kernels.matmul.quantized.slice_tiles import SliceTiles
 from anygemm.kernels.matmul.quantized.slices import SliceOrder
 from anygemm.kernels.matmul.quantized.staged import Staged
-from anygemm.planner.devices import builds_fragments, processors
+from anygemm.planner.devices import builds_fragments, has_narrow_subgroups, processors
 from anygemm.planner.family import Choice
 from anygemm.planner.matmul import fragment_costs, slice_costs
 from anygemm.planner.matmul.costs import Cost, nanoseconds, preparing, repeating
@@ -46,6 +46,9 @@ FRAGMENT_KERNELS: dict[
     "few_rows": (FewRows, fragment_costs.FEW_ROWS, (1, 2, 4)),
     "direct": (Direct, fragment_costs.DIRECT, (1, 2, 3, 4, 6, 8, 12, 16)),
 }
+
+# block_m, block_n, invocations, subgroups_m, block_k. Xe2's compiler spills past 16 sums a lane.
+_NARROW_STAGED = (64, 128, 512, 4, 64), (32, 64, 128, 2, 32), (16, 64, 128, 1, 32)
 
 
 def ranking(problem: QuantizedMatmul, caps: Caps) -> dict[str, str]:
@@ -132,6 +135,10 @@ def _matvec(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
     tokens = min(_power_of_two(problem.m), 4)
     for groups in _k_groups(problem, caps):
         yield Choice(MatVec(tokens, 16, rows=2, k_groups=groups))
+    for groups in _k_groups(problem, caps):
+        yield Choice(MatVec(tokens, 8, rows=1, k_groups=groups))
+    if tokens > 2:
+        yield Choice(MatVec(2, 8, rows=1, k_groups=4))
 
 
 def _packed(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
@@ -232,6 +239,12 @@ def _staged(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
     """128 × 128 × 32 on 2 × 2 subgroups with one buffer is the best published for AMD's gfx1151."""
     assert caps.subgroup_size
     for tile in tiles_for(caps, problem.m):
+        for m, n, invocations, *rest in _NARROW_STAGED if has_narrow_subgroups(caps) else ():
+            kernel = Staged(
+                m, n, tile, caps.subgroup_size, invocations // caps.subgroup_size, *rest
+            )
+            if m <= max(_power_of_two(problem.m), 16):
+                yield _with_splits(kernel, problem, 2 * processors(caps))
         thin = Staged(16, 64, tile, caps.subgroup_size, 4, subgroups_m=1, block_k=64)
         if problem.m <= 16 and caps.kind != "cpu" and not thin.fault():
             yield _with_splits(thin, problem, 4 * processors(caps))

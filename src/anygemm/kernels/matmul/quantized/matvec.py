@@ -52,6 +52,11 @@ class MatVec(Kernel):
         return self.parts * self.row_lanes
 
     @property
+    def registers(self) -> float:
+        """Fitted to Q4_K under Intel's compiler: an octet of each token, and sums by group."""
+        return 48 + (8 + 10 * self.rows) * self.block_m
+
+    @property
     def shared_bytes(self) -> int:
         return 4 * self.invocations * self.rows * self.block_m
 
