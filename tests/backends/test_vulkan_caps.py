@@ -1,16 +1,17 @@
 """`Caps` from what drivers report, with the reports of hardware that is not here."""
 
 import ctypes
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 
 from anygemm.backends import vulkan
 from anygemm.backends.vulkan import _generated as vk
-from anygemm.backends.vulkan import instance
+from anygemm.backends.vulkan import heaps, instance
 from anygemm.backends.vulkan.physical import MATRICES
 from anygemm.core.caps import MatrixTile
-from anygemm.core.errors import DeviceError
+from anygemm.core.errors import DeviceError, OutOfMemoryError
 from anygemm.lang.spirv import FloatControls
 
 STRUCTURES = {kind.TAG: kind for kind in vk.Tagged.__subclasses__() if "TAG" in vars(kind)}
@@ -109,6 +110,20 @@ def test_an_nvidia_card(report):
     assert caps.tiles == (MatrixTile(16, 16, 16), MatrixTile(16, 8, 16))
     assert caps.max_binding_bytes == min(2**32 - 16, caps.max_buffer_bytes)
     assert caps.memory_bytes - 2**20 < caps.max_buffer_bytes <= caps.memory_bytes
+
+
+def test_an_integrated_gpu_fills_the_hosts_heap_after_its_own(report, monkeypatch):
+    monkeypatch.setattr(heaps, "host_bytes", lambda types: 48 << 20)
+    usual = heaps.for_tensors
+    monkeypatch.setattr(heaps, "for_tensors", lambda *it: usual(*it)._replace(heap_bytes=64 << 20))
+    assert report(deviceType=vk.PHYSICAL_DEVICE_TYPE_DISCRETE_GPU).caps.memory_bytes == 64 << 20
+    adapter = report(deviceType=vk.PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU)
+    assert (adapter.caps.memory_bytes, adapter.caps.host_bytes) == (112 << 20, 0)
+    with closing(adapter.open()) as backend:
+        for _ in range(7):
+            backend.allocate(16 << 20)
+        with pytest.raises(OutOfMemoryError):
+            backend.allocate(16 << 20)
 
 
 def test_amd_counts_only_its_active_compute_units(report):

@@ -1,9 +1,18 @@
 """The parts, in the order of the README's rows. Each has a block in the docs."""
 
-from benchmarks.scoreboard.parts import dense, host, model, onnx, portable, products, speculation
+from benchmarks.scoreboard.parts import (
+    calibration,
+    dense,
+    host,
+    model,
+    onnx,
+    portable,
+    products,
+    speculation,
+)
 
 PARTS = {
     part.name: part
-    for it in (model, portable, products, dense, onnx, host, speculation)
+    for it in (model, portable, products, dense, onnx, host, speculation, calibration)
     for part in it.PARTS
 }

@@ -94,9 +94,7 @@ def decoded(raw: Array, format: str) -> Array:
     return gguf.dequantize(raw, gguf.GGMLQuantizationType[format]).astype(np.float64)
 
 
-def _random_weight(
-    binder: Binder, w: Stored, rng: np.random.Generator
-) -> tuple[list[Allocation], Array]:
+def _random_weight(binder: Binder, w: Stored, rng: Rng) -> tuple[list[Allocation], Array]:
     raw = FORMATS[w.format].random_rows(rng, w.n * (sum(w.banks) or 1), w.k)
     raw = raw.reshape(sum(w.banks), w.n, -1) if w.banks else raw
     packing = find_packing(FORMATS[w.format], w.layout)

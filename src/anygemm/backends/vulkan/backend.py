@@ -13,6 +13,7 @@ from anygemm.backends.vulkan.pipelines import Compiler, Pipeline
 from anygemm.backends.vulkan.queue import Queue
 from anygemm.backends.vulkan.replays import Recorder, Replay
 from anygemm.backends.vulkan.staging import Staging
+from anygemm.core.errors import OutOfMemoryError
 from anygemm.lang import Program
 
 
@@ -21,6 +22,7 @@ class VulkanBackend(DrivenBackend):
 
     def __init__(self, physical: PhysicalDevice) -> None:
         self.caps = physical.caps
+        self._overflows = physical.is_unified and all(physical.heap_bytes)
         self._device = device = Device(physical)
         try:
             self._queue = Queue(device)
@@ -39,7 +41,12 @@ class VulkanBackend(DrivenBackend):
     def allocate(self, nbytes: int) -> Buffer:
         with self._lock:
             self._device.require_usable()
-            return self._memory.allocate(nbytes)
+            try:
+                return self._memory.allocate(nbytes)
+            except OutOfMemoryError:
+                if not self._overflows:
+                    raise
+            return self._host_memory.allocate(nbytes)
 
     def allocate_on_host(self, nbytes: int) -> Buffer:
         with self._lock:
@@ -49,7 +56,8 @@ class VulkanBackend(DrivenBackend):
     def free_bytes(self) -> int:
         with self._lock:
             self._device.require_usable()
-            return self._memory.free_bytes()
+            more = self._host_memory.free_bytes() if self._overflows else 0
+            return self._memory.free_bytes() + more
 
     def free(self, buffer: Buffer) -> None:
         with self._lock:

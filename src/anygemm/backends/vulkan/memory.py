@@ -113,9 +113,9 @@ class Memory:
 
     def __init__(self, device: Device, queue: Queue, on_host: bool = False) -> None:
         self._device, self._queue = device, queue
-        self._caps = caps = device.physical.caps
+        self._caps = device.physical.caps
         self._choose = heaps.for_staging if on_host else heaps.for_tensors
-        self._heap_bytes = caps.host_bytes if on_host else caps.memory_bytes
+        self._heap_bytes = device.physical.heap_bytes[on_host]
         self._chunk_bytes = aligned(min(_MAX_CHUNK_BYTES, self._heap_bytes // 32))
         self._chunks: list[Chunk] = []
         self._empty: list[Chunk] = []

@@ -58,6 +58,11 @@ class PhysicalDevice:
         self.queue_family, self.timestamp_bits = self._choose_queue_family()
         self.memory_types = self._memory_types()
 
+        local = heaps.for_tensors(self.memory_types).heap_bytes
+        self.heap_bytes = local, heaps.host_bytes(self.memory_types)
+        self.is_unified = self._core.deviceType == vk.PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU
+        """Both heaps are the same memory, so tensors take the host's once the other is full."""
+
         self.features_1_2 = self._features(vk.PhysicalDeviceVulkan12Features)
         self._properties_1_1 = self._properties(vk.PhysicalDeviceVulkan11Properties)
         self._properties_1_2 = self._properties(vk.PhysicalDeviceVulkan12Properties)
@@ -132,8 +137,8 @@ class PhysicalDevice:
 
     def _caps(self) -> Caps:
         limits = self.limits
-        memory_bytes = heaps.for_tensors(self.memory_types).heap_bytes
-        max_buffer_bytes = self._max_buffer_bytes(memory_bytes)
+        local, host = self.heap_bytes
+        max_buffer_bytes = self._max_buffer_bytes(local)
         max_binding_bytes = limits.maxStorageBufferRange // _WIDEST_ACCESS * _WIDEST_ACCESS
         invocations = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
         subgroup_size = self._subgroup_size()
@@ -152,8 +157,8 @@ class PhysicalDevice:
             kind=_KINDS.get(self._core.deviceType, "virtual"),
             vendor=vendor or "other",
             driver=self._driver(),
-            memory_bytes=memory_bytes,
-            host_bytes=heaps.host_bytes(self.memory_types),
+            memory_bytes=local + host if self.is_unified else local,
+            host_bytes=0 if self.is_unified else host,
             multiprocessors=self._multiprocessors(),
             max_buffer_bytes=max_buffer_bytes,
             max_binding_bytes=min(max_binding_bytes, max_buffer_bytes),

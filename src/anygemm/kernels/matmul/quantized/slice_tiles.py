@@ -89,7 +89,8 @@ class SliceTiles(Kernel):
     @property
     def registers(self) -> float:
         """Sums, the slices of its rows and of a token, and the loads on their way."""
-        return self.accumulators + (self.own_rows + 1) * (4 * self.vectors[0] - 2) + 46
+        slices = (self.own_rows + 1) * (4 * self.vectors[0] - 2)
+        return self.accumulators + min(self.accumulators, 32) + slices + 48
 
     def fault(self) -> str | None:
         if self.block_m % self.tokens or self.block_n % self.own_rows:
