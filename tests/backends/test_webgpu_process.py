@@ -110,3 +110,17 @@ def test_a_large_transfer_needs_little_staging():
         print(status("VmHWM") - before - size)  # a software driver's buffers count too
     """
     assert int(python(PRELUDE, source)) < 96 << 20
+
+
+def test_the_memory_of_a_tensor_that_died_in_a_cycle_is_used_again():
+    source = """
+        import gc, numpy as np, anygemm as ag
+        x = np.arange(64, dtype=np.float32)
+        cycle = [ag.asarray(x, "webgpu")]
+        cycle.append(cycle)
+        del cycle
+        gc.collect()
+        ag.device("webgpu").synchronize()
+        print(np.asarray(ag.asarray(x, "webgpu")).sum())
+    """
+    assert python(source) == "2016.0\n"

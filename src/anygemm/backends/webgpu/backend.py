@@ -35,6 +35,9 @@ class WebGpuBackend(DrivenBackend):
         except BaseException:
             device.close()
             raise
+        # Held until they are freed. The collector would finalise one whose tensor is in a cycle,
+        # though the pool then takes it back.
+        self._buffers: set[Owned] = set()
         super().__init__()
 
     def allocate(self, nbytes: int) -> Owned:
@@ -46,10 +49,12 @@ class WebGpuBackend(DrivenBackend):
         with self._lock:
             self._device.require_usable()
             try:
-                return self._device.buffer(nbytes, _TENSOR)
+                buffer = self._device.buffer(nbytes, _TENSOR)
             except OutOfMemoryError:
                 self._queue.synchronize()  # freed buffers last as long as the work on them
-                return self._device.buffer(nbytes, _TENSOR)
+                buffer = self._device.buffer(nbytes, _TENSOR)
+            self._buffers.add(buffer)
+            return buffer
 
     def allocate_on_host(self, nbytes: int) -> Owned:
         raise OutOfMemoryError("WebGPU's kernels cannot read the host's memory.")
@@ -59,6 +64,7 @@ class WebGpuBackend(DrivenBackend):
 
     def free(self, buffer: Owned) -> None:
         with self._lock:
+            self._buffers.discard(buffer)
             if not (self._device.closed or self._device.lost):
                 self._queue.flush()
                 # Releasing would not do: a cached launch keeps its buffers alive.
