@@ -12,8 +12,8 @@ import tempfile
 from pathlib import Path
 
 from anygemm.llm import Model
-from anygemm.llm.tokenizer import Tokenizer
-from anygemm.llm.vocabulary import Vocabulary
+from anygemm.llm.text.tokenizer import Tokenizer
+from anygemm.llm.text.vocabulary import Vocabulary
 from benchmarks.llama_tools import LlamaTools
 from tests.llm import anchors
 from tests.llm.anchors import WINDOW, WINDOWS

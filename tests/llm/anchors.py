@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from anygemm.llm.families import FAMILIES
+from anygemm.llm.text.pre_tokenizers import PRE_TOKENIZERS
 from tests.llm.vocabularies import (
     CHATML,
     MIXED_TEXT,
@@ -22,7 +22,9 @@ RECORD = Path(__file__).with_name("llama_cpp.json")
 TEXT = MIXED_TEXT + SPECIAL_TEXT
 WINDOW, WINDOWS = 64, 2
 
-VOCABULARIES = {name: byte_level(name) for name in FAMILIES} | {
+# Build 9222 parts from these models' own patterns at combining marks or wide spaces.
+_INEXACT = {"gpt-4o", "tekken", "pixtral", "deepseek-coder"}
+VOCABULARIES = {name: byte_level(name) for name in PRE_TOKENIZERS if name not in _INEXACT} | {
     "sentencepiece": sentencepiece(),
     "sentencepiece, no space": sentencepiece(add_space_prefix=False),
 }

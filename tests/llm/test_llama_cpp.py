@@ -5,8 +5,8 @@ import json
 import pytest
 
 from anygemm.llm import Model
-from anygemm.llm.tokenizer import Tokenizer
-from anygemm.llm.vocabulary import Vocabulary
+from anygemm.llm.text.tokenizer import Tokenizer
+from anygemm.llm.text.vocabulary import Vocabulary
 from tests.llm import anchors
 from tests.llm.reference import Reference
 from tests.llm.vocabularies import MIXED_TEXT

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from anygemm.core.errors import ArgumentError, warn_caller
 from anygemm.llm.request import FinishReason, Logprob, Request
 from anygemm.llm.scheduler import Scheduler
-from anygemm.llm.vocabulary import Vocabulary
+from anygemm.llm.text.vocabulary import Vocabulary
 
 _LEAD = 16  # tokens that an answer may gain on its reader, in the passes of others
 

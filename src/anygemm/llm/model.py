@@ -3,7 +3,7 @@
 import os
 import secrets
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -15,16 +15,16 @@ from anygemm.gguf_file import open_gguf
 from anygemm.gguf_file.file import identity_of
 from anygemm.llm import hub
 from anygemm.llm.answers import Answer, stop_strings, whole_texts
-from anygemm.llm.chat import ChatTemplate, Messages, check_messages
-from anygemm.llm.grammar import Grammars
 from anygemm.llm.network import Logits, Network, token_ids
 from anygemm.llm.outline import require_family
 from anygemm.llm.request import Drafter, Request
 from anygemm.llm.sampling import Sampling, check_count
 from anygemm.llm.scheduler import Scheduler
 from anygemm.llm.speculation import ModelDrafter, NgramDrafter, PassCost
-from anygemm.llm.tokenizer import Tokenizer
-from anygemm.llm.vocabulary import Vocabulary, has_vocabulary
+from anygemm.llm.text.chat import ChatTemplate, Messages, check_messages
+from anygemm.llm.text.grammar import Grammars
+from anygemm.llm.text.tokenizer import Tokenizer
+from anygemm.llm.text.vocabulary import Vocabulary, has_vocabulary
 from anygemm.runtime.device import Device
 from anygemm.runtime.recipes import Recipe, Reopens
 
@@ -56,7 +56,8 @@ class Model(Reopens):
         self._tokenizer: Tokenizer | None = None
         self._template: ChatTemplate | None = None
         with open_gguf(path) as file:
-            require_family(file.metadata)  # or else its tokeniser would be blamed
+            family = require_family(file.metadata).architecture  # or its tokeniser would be blamed
+            self._is_embedder = family == "bert" or f"{family}.pooling_type" in file.metadata
             # Text comes next, so that a refusal costs no upload.
             if has_vocabulary(file.metadata):
                 self._tokenizer = Tokenizer(Vocabulary(file.metadata))
@@ -90,16 +91,21 @@ class Model(Reopens):
         """For a server, which steps it on a thread of its own."""
         return self._scheduler
 
-    def tokenize(self, text: str) -> list[int]:
-        """The ids that `generate` would run: special tokens are parsed, and BOS is added once."""
-        return self._require_tokenizer().encode(text)
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise ArgumentError(
+                f"{self._path} has no vocabulary, so it cannot read or write text. Use `logits` "
+                "with token ids, or another file."
+            )
+        return self._tokenizer
 
-    def detokenize(self, ids: ArrayLike) -> str:
-        """The text that these ids make in an answer, which leaves out control tokens."""
-        vocabulary = self._require_tokenizer().vocabulary
-        is_empty = isinstance(ids, Sequence | np.ndarray) and not len(ids)
-        listed = [] if is_empty else token_ids(ids, len(vocabulary.tokens)).tolist()
-        return b"".join(map(vocabulary.piece, listed)).decode(errors="replace")
+    def tokenize(self, text: str) -> list[int]:
+        """The ids that `generate` would run, or `embed` in an embedding model."""
+        return (self.tokenizer.encode if self._is_embedder else self.tokenizer.prompt_ids)(text)
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        return self.tokenizer.decode(ids)
 
     def logits(self, ids: ArrayLike) -> Logits:
         """float32 [len(ids), vocabulary]; row i scores the token that follows `ids[: i + 1]`."""
@@ -109,7 +115,7 @@ class Model(Reopens):
         """float32 [len(texts), width]: unit vectors, pooled as the file says. A text may be ids."""
         if isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Collection):
             raise ArgumentError(f"embed takes a list of texts, and got {texts!r:.60}.")
-        ids = [self.tokenize(it) if isinstance(it, str) else it for it in texts]
+        ids = [self.tokenizer.encode(it) if isinstance(it, str) else it for it in texts]
         return self._scheduler.network.embed(ids)
 
     def generate(
@@ -135,7 +141,7 @@ class Model(Reopens):
 
         Arguments are checked at once; the device works only as the text is read.
         """
-        network, tokenizer = self._scheduler.network, self._require_tokenizer()
+        network, tokenizer = self._scheduler.network, self.tokenizer
         network.model.require_logits()
         penalties = repeat_penalty, presence_penalty, frequency_penalty
         sampling = Sampling(temperature, top_k, top_p, min_p, *penalties, logit_bias, logprobs)
@@ -158,7 +164,7 @@ class Model(Reopens):
             vocabulary,
             stop,
             # SentencePiece starts a text with a space, which is no part of a message.
-            drops_space=tokenizer.adds_space and not (isinstance(prompt, str) or _is_ids(prompt)),
+            drops_space=vocabulary.adds_space and not (isinstance(prompt, str) or _is_ids(prompt)),
             context=self._context if wanted > room else None,
         )
 
@@ -252,7 +258,7 @@ class Model(Reopens):
             trained = file.metadata.get(
                 f"{file.metadata.get('general.architecture')}.context_length"
             )
-        own = self._require_tokenizer().vocabulary.tokens
+        own = self.tokenizer.vocabulary.tokens
         if abs(len(tokens) - len(own)) > _MOST_PADDING or tokens[: len(own)] != own[: len(tokens)]:
             raise ArgumentError(
                 f"{path} cannot draft for {self._path}, since their vocabularies differ. Use a "
@@ -263,7 +269,7 @@ class Model(Reopens):
 
     def _require_grammars(self) -> Grammars:
         with self._loading:
-            self._grammars = self._grammars or Grammars(self._require_tokenizer())
+            self._grammars = self._grammars or Grammars(self.tokenizer)
         return self._grammars
 
     def _prompt_ids(self, prompt: Any) -> list[int]:
@@ -279,7 +285,7 @@ class Model(Reopens):
                     "plain text to continue, or use the instruction-tuned model."
                 )
             prompt = self._template.render(prompt)
-        return self._within_context(self.tokenize(prompt))
+        return self._within_context(self.tokenizer.prompt_ids(prompt))
 
     def _within_context(self, ids: list[int]) -> list[int]:
         if not ids:
@@ -292,14 +298,6 @@ class Model(Reopens):
                 "Shorten it, or load the model with a larger context."
             )
         return ids
-
-    def _require_tokenizer(self) -> Tokenizer:
-        if self._tokenizer is None:
-            raise ArgumentError(
-                f"{self._path} has no vocabulary, so it cannot read or write text. Use `logits` "
-                "with token ids, or another file."
-            )
-        return self._tokenizer
 
 
 def _is_ids(prompt: object) -> bool:

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 from anygemm.core.errors import ArgumentError, Error, FormatError
 from anygemm.core.op import Array
 from anygemm.core.ops.sample import Draw
-from anygemm.llm.grammar import Constraint
 from anygemm.llm.sampling import Sampling
+from anygemm.llm.text.grammar import Constraint
 
 FinishReason = Literal["stop", "length"]
 Drafter = Callable[["Request", int, int], list[int]]

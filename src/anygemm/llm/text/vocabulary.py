@@ -12,18 +12,22 @@ _LONGEST_TOKEN = 4096  # characters; real ones reach about a thousand, and `toke
 
 # Files often declare only one of the tokens that end an answer, so these also count by name.
 _ENDINGS = frozenset(
-    {
-        "<|endoftext|>",
-        "<|end_of_text|>",
-        "<|eot_id|>",
-        "<|eom_id|>",
-        "<|im_end|>",
-        "<|end|>",
-        "<end_of_turn>",
-        "<|EOT|>",
-        "<｜end▁of▁sentence｜>",
-    }
+    """
+    <|endoftext|> <|end_of_text|> <|eot_id|> <|eom_id|> <|eot|> <|im_end|> <|end|> <|EOT|> <EOT>
+    _<EOT> [EOT] [EOS] </s> <eos> <end_of_turn> <turn|> <|tool_response> <|return|> <|call|>
+    <|calls|> <|flush|> <end_of_utterance> <｜end▁of▁sentence｜> <|fim_pad|> <fim-pad> <fim_pad>
+    <PAD> [PAD] <|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame> <|file_sep|>
+    """.split()  # noqa: SIM905
 )
+_DECLARED_ENDINGS = "eot", "eom", "fim_pad", "fim_rep", "fim_sep"
+# Each kind of tokeniser, and its BOS, EOS and unknown token where the file names none.
+_MODELS = {
+    "gpt2": (None, None, None),
+    "llama": (1, 2, 0),
+    "gemma4": (None, None, None),
+    "bert": (101, 102, 100),
+    "t5": (None, 1, 2),
+}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -60,13 +64,17 @@ class Vocabulary:
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self._metadata = metadata
-        model = self.setting("model", "")
-        if model not in ("gpt2", "llama"):
+        self.model = model = self.setting("model", "")
+        if model not in _MODELS:
             raise FormatError(
-                f"The model's tokeniser is {model!r:.40}, and anygemm has only 'gpt2' (byte-level "
-                "BPE) and 'llama' (SentencePiece BPE). Use a model of another family."
+                f"The model's tokeniser is {model!r:.40}, and anygemm has {', '.join(_MODELS)}. "
+                "Use a model of another family."
             )
         self.byte_level = model == "gpt2"
+        self.adds_space = model == "bert" or (
+            model in ("llama", "t5") and self.setting("add_space_prefix", model == "llama")
+        )
+        self._is_phi3 = bool(re.search("phi-?3", str(metadata.get("general.name")), re.I))
         self.tokens: list[str] = self.array("tokens", str)
         if not self.tokens:
             raise damaged("it has no tokens")
@@ -75,19 +83,33 @@ class Vocabulary:
                 f"a token of {longest:,} characters passes the limit of {_LONGEST_TOKEN:,}"
             )
 
-        self.bos = self._id("bos", None if self.byte_level else 1)
-        self.eos = self._id("eos", None if self.byte_level else 2)
-        self.unknown = self._id("unknown", None if self.byte_level else 0)
-        declared = {self.eos, self._id("eot"), self._id("eom")}
-        named = {id for id, token in enumerate(self.tokens) if token in _ENDINGS}
-        self.stops = frozenset(id for id in declared | named if id is not None)
+        bos, eos, unknown = _MODELS[model]
+        if model == "bert":  # "seperator" is the key's spelling
+            bos, eos = self._id("cls", bos), self._id("seperator", eos)
+        self.bos, self.eos = self._id("bos", bos), self._id("eos", eos)
+        self.unknown = self._id("unknown", unknown)
+        declared = {self.eos, *map(self._id, _DECLARED_ENDINGS)}
+        named = {token: id for id, token in enumerate(self.tokens) if token in _ENDINGS}
+        if "<|call|>" in named or "<|calls|>" in named:
+            named.pop("<|end|>", None)  # it ends one message of several in an answer
+        if "<end_of_turn>" in named or "<turn|>" in named:
+            named.pop("</s>", None)  # Gemma's is the HTML tag
+        self.stops = frozenset(id for id in declared | {*named.values()} if id is not None)
 
         if "tokenizer.ggml.token_type" in metadata:
             self.kinds: list[int] = list(self.array("token_type", int, len(self.tokens)))
         else:
             self.kinds = [self._guess_kind(id) for id in range(len(self.tokens))]
-        for id in named:
-            self.kinds[id] = Kind.CONTROL
+        for token, id in named.items():
+            if token != "</s>" or self.kinds[id] != Kind.NORMAL:  # Qwen's is an ordinary word
+                self.kinds[id] = Kind.CONTROL
+
+    def scores(self) -> list[float]:
+        return list(self.array("scores", (float, int), len(self.tokens)))
+
+    def strips_after(self, token: str) -> bool:
+        """Whether an added token swallows the white space after it. No key records that."""
+        return self._is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")
 
     def setting(self, name: str, default: Any) -> Any:
         """A value of the default's type."""
@@ -126,7 +148,7 @@ class Vocabulary:
 
     def _id(self, name: str, default: int | None = None) -> int | None:
         key = f"tokenizer.ggml.{name}_token_id"
-        id = self._metadata.get(key, default)
+        id = self._metadata.get(key, default if (default or 0) < len(self.tokens) else None)
         if id is None or id in (-1, 2**32 - 1):  # how converters write "none"
             return None
         if type(id) is not int or not 0 <= id < len(self.tokens):

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 from anygemm.core.errors import ArgumentError, FormatError
 from anygemm.llm.extra import require
-from anygemm.llm.tokenizer import check_text
-from anygemm.llm.vocabulary import Vocabulary
+from anygemm.llm.text.tokenizer import check_text
+from anygemm.llm.text.vocabulary import Vocabulary
 
 Messages = Sequence[Mapping[str, Any]]
 

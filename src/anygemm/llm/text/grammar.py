@@ -6,7 +6,7 @@ from typing import Any
 
 from anygemm.core.errors import ArgumentError
 from anygemm.llm.extra import require
-from anygemm.llm.tokenizer import Tokenizer
+from anygemm.llm.text.tokenizer import Tokenizer
 
 # Free white space lets a model write it for ever. The overrides refuse what cannot be kept to.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -92,9 +92,7 @@ class _Tokens:
 
     def __call__(self, data: bytes) -> list[int]:
         """Bytes that a grammar forces, exactly: as the usual tokens, or else the longest."""
-        ids = [
-            it for it in self._tokenizer.encode(data.decode(errors="ignore")) if self._pieces[it]
-        ]
+        ids = self._tokenizer.encode(data.decode(errors="ignore"), False, parse_special=False)
         if b"".join(self._pieces[id] for id in ids) == data:
             return ids
         ids = []

@@ -1,0 +1,1 @@
+"""Between text and token ids: tokenisers, chat templates, tool calls and grammars."""
