@@ -51,12 +51,14 @@ def product(device: ag.Device, format: str, m: int, n=4096, k=14336, **options) 
     plan_product(format, m, n, k, Setup(device, **options))
 
 
-def dense(device: ag.Device, dtype: str, m: int, n: int, k: int, transposed=False) -> None:
+def dense(
+    device: ag.Device, dtype: str, m: int, n: int, k: int, transposed=False, **options
+) -> None:
     a, b = (
         np.empty((m, k), dtype),
         np.empty((n, k), dtype).T if transposed else np.empty((k, n), dtype),
     )
-    ag.explain(ag.matmul, a, b, device=device)
+    ag.explain(ag.matmul, a, b, device=device, **options)
 
 
 def convolution(device: ag.Device, dtype: str, groups: int) -> None:
@@ -136,10 +138,15 @@ def cases() -> dict[str, Case]:
             (4096, 4096, 4096, False),
             (384, 1280, 2560, True),
             (513, 1025, 67, False),
+            (4, 4096, 4096, False),
+            (1, 1, 1 << 24, False),
         ):
             own = partial(dense, dtype=dtype, m=m, n=n, k=k, transposed=transposed)
             found[f"product {dtype} {m}x{n}x{k}"] = own
         found[f"convolution {dtype}"] = partial(convolution, dtype=dtype, groups=1)
+    for precision in ("split", "f16"):
+        own = partial(dense, dtype="float32", m=4096, n=4096, k=4096, precision=precision)
+        found[f"product float32 as {precision}"] = own
     found["convolution depthwise"] = partial(convolution, dtype="float32", groups=128)
     for size, format in ((64, "f16"), (128, "f16"), (128, "q8_0"), (256, "f16"), (512, "f16")):
         own = partial(attention, heads=4096 // size, kv_heads=1024 // size, size=size)

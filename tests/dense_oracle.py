@@ -14,6 +14,7 @@ from tests.oracle import ELEMENT_BOUND, GUARD, NORM_BOUND, gaussian, simulated
 
 PROFILES = ["sim:nvidia", "sim:rdna3", "sim:arc", "sim:apple", "sim:minimal"]
 DRIVERS = ["vulkan", "webgpu"]
+REPACKING = {"repacked": 13 << 10, "split": 25 << 10}  # a binding that just holds three steps of x
 
 
 def seeded(examples):

@@ -22,8 +22,8 @@ from anygemm.planner.family import Choice
 from anygemm.planner.matmul.quantized_rules import CANDIDATES
 from anygemm.planner.storage import plan_storage
 
-NORM_BOUND = {"f32": 1e-5, "f16": 1e-3, "int8": 1e-2}
-ELEMENT_BOUND = {"f32": 4e-6, "f16": 1.5e-3, "int8": 1e-2}  # times |x| @ |w|.T
+NORM_BOUND = {"f32": 1e-5, "split": 2e-6, "f16": 1e-3, "int8": 1e-2}
+ELEMENT_BOUND = {"f32": 4e-6, "split": 4e-6, "f16": 1.5e-3, "int8": 1e-2}  # times |x| @ |w|.T
 ON_CORES = [name for name, kernel in KERNELS.items() if issubclass(kernel, OnMatrixCores)]
 GUARD = -777.0
 

@@ -51,13 +51,14 @@ def assert_equal(y, want, shape=None):
 def test_every_registered_kernel_really_runs(kernel):
     devices = [device for device, name in TARGETS if name == kernel]
     assert set(devices) & set(PROFILES)
-    assert "vulkan" in devices or (kernel == "direct" and caps_of("vulkan").vendor != "nvidia")
-    assert "webgpu" in devices or kernel in ("direct", "matrix")
+    builds_fragments = kernel in ("direct", "repacked", "split")
+    assert "vulkan" in devices or (builds_fragments and caps_of("vulkan").vendor != "nvidia")
+    assert "webgpu" in devices or builds_fragments or kernel == "matrix"
     square = ones(16, 16, dtype="f2")
     for device in devices:
         assert_equal(guarded(device, square, square, kernel=kernel), 16, (16, 16))
         plan = ag.explain(square, square, device=device, kernel=kernel)
-        assert plan.dispatches[0].shader.name == kernel
+        assert plan.dispatches[-1].shader.name == kernel
 
 
 def test_sums_of_halves_are_not_halves(target):

@@ -11,6 +11,7 @@ from anygemm.kernels import DENSE_KERNELS
 from tests.dense_oracle import (
     DRIVERS,
     PROFILES,
+    REPACKING,
     assert_product,
     drawn_operand,
     into_drawn_out,
@@ -81,4 +82,4 @@ def test_on_a_driver(device, kernel):
 
 @pytest.mark.parametrize("kernel", [None, *DENSE_KERNELS])
 def test_cut_to_small_limits(kernel):
-    run(with_limits(max_binding_bytes=2048, max_grid=2), kernel, 12)
+    run(with_limits(max_binding_bytes=REPACKING.get(kernel, 2048), max_grid=2), kernel, 12)

@@ -15,6 +15,7 @@ from anygemm.kernels import DENSE_KERNELS
 from tests import oracle
 from tests.dense_oracle import (
     DRIVERS,
+    REPACKING,
     assert_product,
     check,
     guarded,
@@ -67,6 +68,8 @@ def test_an_operand_larger_than_a_binding(kernel, along_k):
     ids=str,
 )
 def test_work_is_cut_to_fit(kernel, limits, a, b):
+    if kernel in REPACKING and "max_binding_bytes" in limits:
+        limits = {"max_binding_bytes": REPACKING[kernel]}
     device = with_limits(**limits)
     a, b = gaussian(*a, dtype="f2"), gaussian(*b, dtype="f2", seed=1)
     check(device, a, b, kernel=kernel)
@@ -91,7 +94,8 @@ def test_offsets_past_4_gib_stay_in_the_bindings():
     caps, side = oracle.caps_of("sim:nvidia"), 40000
     rows = Strided("f32", 0, 8, 1)
     plan = planner.plan(
-        DenseMatmul(side, Dense(side, 8, rows), rows, Strided("f32", 0, side, 1)), caps
+        DenseMatmul(side, Dense(side, 8, rows), rows, Strided("f32", 0, side, 1), precision="f32"),
+        caps,
     )
     written = 0
     for step in plan.dispatches:

@@ -37,7 +37,7 @@ def test_a_submission_stops_short_of_the_budget(device, monkeypatch):
 def test_the_unused_part_of_a_tile_counts(shape):
     device = simulated("minimal", max_binding_bytes=2**31, max_buffer_bytes=2**31)
     x = np.empty(shape, np.float16)
-    plan = ag.explain(x, x.mT, device=device)
+    plan = ag.explain(x, x.mT, device=device, kernel="packed")
     tile = plan.config["block_m"] * plan.config["block_n"]
     products = [it for it in plan.dispatches if "k" in it.params]
     done = [prod(it.grid) * tile * it.params["split_k"] for it in products]

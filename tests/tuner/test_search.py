@@ -65,9 +65,9 @@ def test_a_convolution_is_tuned_from_its_plan(device):
 
 
 def test_dense_products_are_tuned_as_they_lie(device):
-    a, b = gaussian(2, 20, 72), gaussian(2, 40, 72)
+    a, b = gaussian(2, 36, 72), gaussian(2, 40, 72)
     left, right = ag.asarray(a, device)[:, 3:], ag.asarray(b, device).mT[:, :, ::-1]
-    clock = FakeClock(lambda plan: 0.5 if plan.config["buffers"] == 2 else 1.0)
+    clock = FakeClock(lambda plan: 0.5 if plan.config.get("buffers") == 2 else 1.0)
     assert tune_by(clock, device, [(left, right)], seconds=0.15).products[0].gain > 1
     assert ag.explain(left, right).config["buffers"] == 2
     assert np.allclose((left @ right).numpy(), a[:, 3:] @ b.mT[:, :, ::-1], atol=1e-4)

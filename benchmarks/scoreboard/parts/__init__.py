@@ -2,6 +2,7 @@
 
 from benchmarks.scoreboard.parts import (
     calibration,
+    cublas,
     dense,
     host,
     model,
@@ -13,6 +14,6 @@ from benchmarks.scoreboard.parts import (
 
 PARTS = {
     part.name: part
-    for it in (model, portable, products, dense, onnx, host, speculation, calibration)
+    for it in (model, portable, products, dense, cublas, onnx, host, speculation, calibration)
     for part in it.PARTS
 }

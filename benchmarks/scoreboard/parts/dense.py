@@ -122,11 +122,12 @@ def our_entry(
     else:
         arrays = a, b, blank
     *operands, y = (ag.asarray(it, device) for it in arrays)
+    options = {"out": y, "kernel": kernel, "precision": case["type"]}
     with device.record() as recording:
         for _ in range(count):
-            (ag.conv2d if shape.image else ag.matmul)(*operands, out=y, kernel=kernel)
+            (ag.conv2d if shape.image else ag.matmul)(*operands, **options)
     error = partial(error_of, a, b, lambda: y.numpy().reshape(blank.shape))
-    chosen = "" if shape.image else ag.explain(*operands, out=y, kernel=kernel).kernel
+    chosen = "" if shape.image else ag.explain(*operands, **options).kernel
     bound = ERROR_BOUNDS[case["type"]]
     return Entry(case, side, lambda: recording._time() / count, error, bound, chosen)
 

@@ -30,7 +30,7 @@ PrecisionFlag = Annotated[
     typer.Option(
         "--precision",
         metavar="NAME",
-        help="f32, f16, or for GGUF int8. Default: f32 for ONNX, else the fastest.",
+        help="f32, f16, for ONNX split, for GGUF int8. Default: f32 for ONNX, else the fastest.",
     ),
 ]
 DimFlag = Annotated[

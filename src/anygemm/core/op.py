@@ -16,8 +16,8 @@ Shape = tuple[int, ...]
 F32, F16, I32, I64, BOOL = (np.dtype(name) for name in ("f4", "f2", "i4", "i8", "?"))
 I8, U8 = np.dtype("i1"), np.dtype("u1")
 
-Precision = Literal["f32", "f16", "int8"]
-ERROR_BOUNDS: dict[Precision, float] = {"f32": 1e-5, "f16": 1e-3, "int8": 1e-2}
+Precision = Literal["f32", "split", "f16", "int8"]
+ERROR_BOUNDS: dict[Precision, float] = {"f32": 1e-5, "split": 2e-6, "f16": 1e-3, "int8": 1e-2}
 """The most that ‖y − y64‖ / ‖y64‖ may be."""
 
 

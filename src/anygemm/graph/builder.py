@@ -57,7 +57,7 @@ class Builder:
     def __init__(
         self, workspace: Workspace | Caps, halved: bool = False, precision: str | None = None
     ) -> None:
-        self.precision = precision  # of products by stored weights
+        self.precision = precision  # of products
         self.caps = workspace if isinstance(workspace, Caps) else workspace.engine.caps
         self.halved, self._workspace = halved, workspace
         self.label = ""  # of the steps that follow

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from anygemm.core.caps import Caps
-from anygemm.core.op import Op, Stored, TensorSpec
+from anygemm.core.op import F32, Op, Stored, TensorSpec
 from anygemm.core.ops.elementwise import RESULT, Elementwise, Gather, Pool, RowKind, Rowwise, Slide
 from anygemm.core.ops.matmul import Glu, Matmul, RmsNorm
 from anygemm.core.terms import Read, Term, sources, with_sources
@@ -212,10 +212,16 @@ def _linear_op(
 @dataclass(eq=False)
 class DenseStep(ProductStep):
     w: Placed
+    precision: str | None = field(default=None, kw_only=True)
 
     @property
     def named(self) -> dict[str, Placed]:
         return {**super().named, "w": self.w}
+
+    @property
+    def _level(self) -> str | None:
+        """A graph's precision is that of its f32 products."""
+        return self.precision if self.x.spec.dtype == self.w.spec.dtype == F32 else None
 
     def _jobs(self, call: DenseCall, x: Placed, w: Placed) -> Iterator[Job]:
         factors = {"x": w, "w": x} if call.swapped else {"x": x, "w": w}
@@ -230,7 +236,7 @@ class MatmulStep(DenseStep):
     beta: float = 1.0
 
     def jobs(self, caps: Caps) -> Iterator[Job]:
-        given = self.x.spec, self.w.spec, self.out.spec, None, None, self._bias
+        given = self.x.spec, self.w.spec, self.out.spec, self._level, None, self._bias
         call = describe_product(*given, scales=(self.alpha, self.beta), epilogue=self._epilogue)
         return self._jobs(call, self.x, self.w)
 
@@ -248,4 +254,5 @@ class ConvStep(DenseStep):
         _, stride, dilation, before, after = zip(*self.slides, strict=True)
         sliding = Sliding(stride, before, after, dilation, self.groups)
         given = self.w.spec, self.x.spec, self._bias, self.out.spec, sliding, binding_room(caps)
-        return self._jobs(describe_convolution(*given, None, None, self._epilogue), self.w, self.x)
+        call = describe_convolution(*given, self._level, None, self._epilogue)
+        return self._jobs(call, self.w, self.x)

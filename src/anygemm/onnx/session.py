@@ -62,7 +62,8 @@ class InferenceSession(Reopens):
     """An ONNX model, from a path or from bytes, that runs wholly on one device.
 
     `precision="f16"` holds an f32 model's weights and activations in f16, so that its products
-    can use matrix cores. Sums, norms, inputs and outputs stay f32.
+    can use matrix cores. Sums, norms, inputs and outputs stay f32. `"split"` holds all in f32, and
+    multiplies on the matrix cores with each operand as two f16.
     """
 
     def __init__(
@@ -71,14 +72,16 @@ class InferenceSession(Reopens):
         device: Device | str | None = None,
         precision: str | None = None,
     ) -> None:
-        if precision not in (None, "f32", "f16"):
-            raise ArgumentError(f"A model has no precision {precision!r}. Use f32, f16 or None.")
+        if precision not in (None, "f32", "split", "f16"):
+            raise ArgumentError(
+                f"A model has no precision {precision!r}. Use f32, split, f16 or None."
+            )
         graph = load(path_or_bytes)
         source = path_or_bytes
         self._source = source if isinstance(source, bytes) else str(Path(source).absolute())
         self._digest = _digest(graph)
         self._steering = steering_inputs(graph, Lacks())
-        self._graph, self._halved = rewritten(graph), precision == "f16"
+        self._graph, self._precision = rewritten(graph), precision or "f32"
         self._device, self._lock = discovery.device(device), threading.Lock()
         calibrate_once(self._device)
         self._workspace: Workspace | None = None
@@ -103,7 +106,7 @@ class InferenceSession(Reopens):
         with self._lock:
             executable, feeds = self._prepared(outputs, input_feed)
             results = executable.run(feeds)
-        for name, result in results.items() if self._halved else ():
+        for name, result in results.items() if self._precision == "f16" else ():
             if not _is_finite(result):
                 warn_caller(
                     f"The output {name!r} holds infinity or NaN. If an activation passed 65504, "
@@ -129,7 +132,7 @@ class InferenceSession(Reopens):
         return f"{source} on {self._device.id}"
 
     def _recipe(self) -> Recipe:
-        make = partial(InferenceSession, self._source, precision="f16" if self._halved else "f32")
+        make = partial(InferenceSession, self._source, precision=self._precision)
         return Recipe(make, "" if isinstance(self._source, bytes) else self._source, self._digest)
 
     def _chosen(self, names: Sequence[str] | None) -> list[NodeArg]:
@@ -175,12 +178,12 @@ class InferenceSession(Reopens):
         ):
             del kept[next(iter(kept))]
         try:
-            return trace(self._graph, outputs, feeds, workspace, self._halved)
+            return trace(self._graph, outputs, feeds, workspace, self._precision)
         except OutOfMemoryError:
             if not kept:
                 raise
         kept.clear()
-        return trace(self._graph, outputs, feeds, workspace, self._halved)
+        return trace(self._graph, outputs, feeds, workspace, self._precision)
 
 
 def executable_of(session: InferenceSession, feeds: Mapping[str, Any]) -> Executable:

@@ -39,10 +39,11 @@ def trace(
     outputs: Sequence[str],
     feeds: Mapping[str, Shape | Array],
     workspace: Workspace,
-    halved: bool,
+    precision: str,
 ) -> Traced:
     """`feeds` has the values of the inputs that decide shapes, and the shapes of the others."""
-    g, values = Builder(workspace, halved), dict[str, Value](graph.constants)
+    g = Builder(workspace, precision == "f16", precision if precision == "split" else None)
+    values = dict[str, Value](graph.constants)
     for it in graph.inputs:
         feed = feeds[it.name]
         values[it.name] = g.input(it.name, feed, it.dtype) if isinstance(feed, tuple) else feed

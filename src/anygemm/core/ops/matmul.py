@@ -307,6 +307,22 @@ class DenseMatmul(Matmul):
     __slots__ = ()
     w: Dense
 
+    def transposed(self) -> Self:
+        """The product that gives y.T in the same memory, with x and w in each other's places."""
+
+        def turned(at: Strided) -> Strided:
+            return at._replace(row_stride=at.column_stride, column_stride=at.row_stride)
+
+        return self._replace(
+            m=self.w.n,
+            w=Dense(self.m, self.w.k, self.x),
+            x=self.w.at,
+            y=turned(self.y),
+            bias=self.bias and turned(self.bias),
+            residual=self.residual and turned(self.residual),
+            batch=tuple(axis._replace(x=axis.w, w=axis.x) for axis in self.batch),
+        )
+
     def _small_w(self, config: Any) -> Dense:
         k = shrunk(self.w.k, 8 * config.depth, config.depth)
         return self.w._replace(n=shrunk(self.w.n, config.block_n + 1), k=k)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 from anygemm.core.caps import Caps, MatrixTile
+from anygemm.core.op import Precision
 from anygemm.formats.base import Format
 from anygemm.kernels.base import Config
 from anygemm.kernels.matmul.parts.activations import Input
@@ -137,7 +138,7 @@ class Kernel(MatmulConfig):
 class OnMatrixCores(MatmulConfig):
     """A kernel with f16 operands and f32 sums in cooperative matrices."""
 
-    precision = "f16"
+    precision: ClassVar[Precision] = "f16"
     tile: MatrixTile
     subgroup_size: int
     subgroups: int

@@ -31,7 +31,8 @@ def _product(
     (x, x_scale), (w, w_scale) = _factor(g, a), _factor(g, b)
     bias = None if c is None or not beta else g.place(g.broadcast(c, shape))
     out = Placed.fresh(g.held(a.dtype, narrow=True), shape)
-    return g.emit(MatmulStep(out, x, bias, w, alpha * x_scale * w_scale, beta), a.dtype)
+    step = MatmulStep(out, x, bias, w, alpha * x_scale * w_scale, beta, precision=g.precision)
+    return g.emit(step, a.dtype)
 
 
 def _gemm(g: Builder, node: Node, a: Value, b: Value, c: Value | None = None) -> Value:

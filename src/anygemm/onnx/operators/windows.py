@@ -69,7 +69,8 @@ def _conv(g: Builder, node: Node, x: Value, w: Value, bias: Value | None = None)
     if w.size and single_stride(filters.view, 1) is None:
         filters = g.copy(Lazy(filters.view.shape, w.dtype, Read(filters)), filters.storage.dtype)
     out = Placed.fresh(g.held(x.dtype, narrow=True), _as_images(shape))
-    step = ConvStep(out, images, None if bias is None else g.place(bias), filters, slides, groups)
+    added = None if bias is None else g.place(bias)
+    step = ConvStep(out, images, added, filters, slides, groups, precision=g.precision)
     return g.reshape(g.emit(step, x.dtype), shape)
 
 

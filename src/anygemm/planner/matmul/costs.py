@@ -4,17 +4,18 @@ Its constants are fitted to an H200's times. On another GPU only their ratios co
 its own number of multiprocessors.
 """
 
-from math import prod
+from math import pow, prod
 from typing import NamedTuple
 
 from anygemm.core.caps import Caps
-from anygemm.core.ops.matmul import Glu, Matmul, RmsNorm
+from anygemm.core.ops.matmul import ITEM_BYTES, DenseMatmul, Glu, Matmul, RmsNorm
 from anygemm.kernels.matmul.base import Kernel, MatmulConfig
 from anygemm.planner.devices import processors
 
 # Nanoseconds for a pass, and for each element that one multiprocessor handles in it.
 _PREPARING = 2200, 0.17
 _ADDING = 1800, 0.13
+_MOVING = 0.035  # nanoseconds for each byte that one multiprocessor reads or writes
 # Nanoseconds of one multiprocessor for each element of x that a product's loop takes through these.
 _IN_THE_LOOP = {RmsNorm: 0.025, Glu: 0.055}
 
@@ -41,6 +42,29 @@ def preparing(problem: Matmul, caps: Caps) -> float:
     return _PREPARING[0] + _PREPARING[1] * problem.m * problem.w.k / processors(caps)
 
 
+def adding(problem: Matmul, caps: Caps, splits: int) -> float:
+    """The nanoseconds of the pass that adds the splits."""
+    partials = (splits + 1) * _items(problem) * problem.m * problem.w.n
+    return _ADDING[0] + _ADDING[1] * partials / processors(caps) if splits > 1 else 0
+
+
+def moving(problem: DenseMatmul, caps: Caps) -> float:
+    """The nanoseconds that memory needs to give x and w once, and to take y."""
+    sizes = {"x": problem.m * problem.w.k, "w": problem.w.n * problem.w.k}
+    nbytes = sum(
+        size
+        * prod(axis.size for axis in problem.batch if getattr(axis, name))
+        * ITEM_BYTES[problem.placement(name).dtype]
+        for name, size in (sizes | {"y": problem.m * problem.w.n}).items()
+    )
+    return _MOVING * nbytes / processors(caps)
+
+
+def overlapped(*times: float) -> float:
+    """Of parts of a GPU that work at once: the longest, and more where others come near it."""
+    return pow(sum(time**3 for time in times), 1 / 3)
+
+
 def repeating(problem: Matmul, caps: Caps, kernel: Kernel) -> float:
     """The nanoseconds of a prologue in a kernel's own loop, where every few rows repeat it."""
     if not problem.prologue or not kernel.rows_sharing_x:
@@ -65,6 +89,4 @@ def nanoseconds(
         -busiest // cost.resident
     )
     working = (steps * step + cost.setup_k) * busiest
-    partials = (splits + 1) * _items(problem) * problem.m * problem.w.n
-    adding = _ADDING[0] + _ADDING[1] * partials / count if splits > 1 else 0
-    return cost.wait * waiting + cost.work * working + adding
+    return cost.wait * waiting + cost.work * working + adding(problem, caps, splits)

@@ -4,7 +4,9 @@ The scoreboard's part `dense` checks these rules.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from math import inf
+from dataclasses import replace
+from functools import partial
+from math import inf, prod
 
 from anygemm.core.caps import Caps
 from anygemm.core.ops.matmul import DenseMatmul
@@ -14,10 +16,12 @@ from anygemm.kernels.matmul.dense.depthwise import Depthwise
 from anygemm.kernels.matmul.dense.direct import DenseDirect
 from anygemm.kernels.matmul.dense.matrix import DenseMatrix
 from anygemm.kernels.matmul.dense.packed import DensePacked
+from anygemm.kernels.matmul.dense.repacked import Repacked, Split
 from anygemm.kernels.matmul.dense.subgroup16 import Subgroup16
 from anygemm.planner.devices import builds_fragments, has_narrow_subgroups, processors
 from anygemm.planner.family import Choice
-from anygemm.planner.matmul.costs import Cost, nanoseconds, workgroups
+from anygemm.planner.matmul import dense_streaming
+from anygemm.planner.matmul.costs import Cost, moving, nanoseconds, overlapped, workgroups
 from anygemm.planner.matmul.quantized_rules import by_time, tiles_for
 
 _ARC_WORKGROUPS = 320  # published as enough to fill an Arc A770; not measured here
@@ -41,7 +45,7 @@ _DIRECT: _Costs = {
 }
 # Where w lies along N, the largest block spills. Along K, a shallow one reads half cache lines.
 _DIRECT_ALONG_N: _Costs = {(128, 128, 4, 4, 32, 2): Cost(9.90, 6.98, 100, 2)}
-_DIRECT_ALONG_K: _Costs = {(256, 128, 8, 8, 64, 2): Cost(0.0, 21.0, 145)}
+_DIRECT_ALONG_K: _Costs = {(256, 128, 8, 8, 64, 2): Cost(0.0, 23.0, 145)}
 _MATRIX: _Costs = {
     (128, 128, 4, 2, 64, 1): Cost(5.61, 9.82, 140, 2),
     (96, 128, 4, 2, 64, 1): Cost(4.35, 7.82, 140, 2),
@@ -58,7 +62,26 @@ _MATRIX_UNALIGNED: _Costs = {
     (64, 64, 4, 2, 64, 1): Cost(4.96, 5.59, 80, 3),
     (32, 32, 4, 2, 64, 1): Cost(3.49, 2.90, 70, 5),
 }
+# The same, and then `ahead` and `refill`. They are fitted to eight shapes from 512³ to 4096³.
+_REPACKED: _Costs = {
+    (256, 128, 8, 8, 64, 2, 4, 0): Cost(0.0, 19.3, 220),
+    (192, 96, 4, 4, 64, 2, 2, 1): Cost(12.24, 5.06, 220, 2),
+    (128, 128, 4, 4, 64, 2, 4, 2): Cost(7.71, 6.74, 240, 2),
+    (192, 64, 4, 4, 64, 2, 4, 1): Cost(7.68, 3.98, 260, 2),
+    (128, 64, 4, 4, 64, 2, 4, 1): Cost(7.04, 2.43, 260, 2),
+    (64, 64, 4, 4, 64, 2, 4, 1): Cost(5.91, 2.59, 200, 4),
+    (64, 32, 4, 4, 32, 2, 2, 0): Cost(10.06, 1.91, 120, 4),  # for the least devices; as 64 × 64
+}
+_SPLIT: _Costs = {
+    (256, 64, 8, 8, 64, 2, 2, 2): Cost(0.0, 29.0, 160),
+    (128, 64, 4, 4, 32, 2, 2, 0): Cost(12.11, 8.78, 120, 2),
+    (128, 32, 4, 4, 64, 2, 2, 1): Cost(11.51, 4.35, 100, 3),
+    (64, 32, 4, 4, 32, 2, 2, 0): Cost(11.22, 2.80, 100, 5),
+}
+_REPACKING = 3000, 0.043  # nanoseconds for the passes, and for each byte of one multiprocessor
 _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)  # few, since each is a pipeline
+_MANY_SPLITS = (128, 512, 1024)  # for a result of a few tiles
+_THIN = 32  # tokens or rows; fewer leave part of every tile idle
 _LEAST_SPLIT_STEPS = 4
 _MOST_SUMS = 128  # in one lane
 
@@ -74,6 +97,9 @@ def ranking(problem: DenseMatmul, caps: Caps) -> dict[str, str]:
     uses = {
         "direct": "loads f16 x straight into matrix fragments, if x lies along K",
         "matrix": "multiplies f16 by f16 on matrix cores of any element order",
+        "repacked": "rewrites any operands as f16 fragments first, for large products",
+        "split": "multiplies f32 on the matrix cores, each operand as two f16",
+        "streamed": "reads operands straight from memory, for thin or tiny matrices",
         "packed": "tiles any operands in f32, and splits K when there are few tiles",
         "subgroup16": "needs few registers; published, not measured here, to win on Arc Alchemist",
     }
@@ -89,10 +115,30 @@ def ranking(problem: DenseMatmul, caps: Caps) -> dict[str, str]:
         order = ["direct", "matrix"][:: 1 if _direct_wins(problem, caps) else -1] + plain
     else:
         order = ["matrix", *plain, "direct"]
+    leading = _leaders(problem, caps, order)
+    order = [*dict.fromkeys([*leading, *order, "streamed", "repacked", "split"])]
     if problem.w.patches:
         uses["depthwise"] = "sums each pixel's taps by itself, for groups of very few filters"
         order.insert(0 if problem.m <= _FEW_FILTERS else len(order), "depthwise")
     return {name: uses[name] for name in order}
+
+
+def _leaders(problem: DenseMatmul, caps: Caps, tiled: list[str]) -> list[str]:
+    """Those of the other kernels that are faster than the first of `tiled` that may run."""
+    rounds = problem.precision not in ("f32", "split")
+    halves = rounds and problem.x.dtype == problem.w.at.dtype == "f16"
+    rival = tiled[0] if halves and caps.tiles and tiled[0] in _MODELS else "packed"
+    names = [rival]
+    if min(problem.m, problem.w.n) < _THIN and not problem.w.patches:
+        names.append("streamed")
+    # Its gain over the other matrix kernels is small, so it counts only where it was timed.
+    gains = caps.traits.timed or not halves
+    if problem.precision != "f32" and caps.kind != "cpu" and builds_fragments(caps) and gains:
+        names.append("repacked" if rounds else "split")
+    times = {name: min(_MODELS[name](problem, caps).values(), default=inf) for name in names}
+    for name in times.keys() - {"streamed"}:  # whose own model has it
+        times[name] = overlapped(times[name], moving(problem, caps))
+    return sorted((name for name in names if times[name] < times[rival]), key=times.__getitem__)
 
 
 def _direct_wins(problem: DenseMatmul, caps: Caps) -> bool:
@@ -121,7 +167,7 @@ def _timed(
             Choice(kernel, splits): nanoseconds(problem, caps, kernel, cost, splits, kernel.depth)
             for kernel, cost in kernels
             if not gathers or kernel.block_n * kernel.depth <= _MOST_GATHERED * kernel.invocations
-            for splits in _SPLITS
+            for splits in _SPLITS + _MANY_SPLITS * (workgroups(problem, 64, 64) <= 8)
             if splits == 1 or problem.w.k >= splits * _LEAST_SPLIT_STEPS * kernel.depth
         }
     )
@@ -177,6 +223,18 @@ def _matrix(problem: DenseMatmul, caps: Caps) -> dict[Choice, float]:
     return _on_cores(DenseMatrix, {shallow: _MATRIX[32, 32, 4, 2, 64, 1]}, problem, caps)
 
 
+def _repacked(
+    kind: type[Repacked], shapes: _Costs, problem: DenseMatmul, caps: Caps
+) -> dict[Choice, float]:
+    """f32 is read twice, and each item of a batch is rewritten even if it repeats."""
+    planes, sides = 1 + (kind is Split), ((problem.x, problem.m), (problem.w.at, problem.w.n))
+    row_bytes = sum(rows * (2 * planes + (8 if at.dtype == "f32" else 2)) for at, rows in sides)
+    items = prod(axis.size for axis in problem.batch)
+    passes = _REPACKING[0] + _REPACKING[1] * items * row_bytes * problem.w.k / processors(caps)
+    widest = replace(caps, tiles=tuple(tiles_for(caps, 16)[:1]))
+    return {it: time + passes for it, time in _on_cores(kind, shapes, problem, widest).items()}
+
+
 def _subgroup16(problem: DenseMatmul, caps: Caps) -> Iterator[Choice]:
     """Eight tokens an invocation if x loads as vectors and enough workgroups remain; else four."""
     x, enough = problem.x, 2 * caps.multiprocessors if caps.multiprocessors else _ARC_WORKGROUPS
@@ -194,11 +252,17 @@ def _depthwise(problem: DenseMatmul, caps: Caps) -> Iterator[Choice]:
     yield Choice(Depthwise(1, 256 if wide else 64, area if area <= _MOST_UNROLLED_TAPS else 1))
 
 
-CANDIDATES: dict[str, Callable[[DenseMatmul, Caps], Iterable[Choice]]] = {
-    "depthwise": _depthwise,
+_MODELS: dict[str, Callable[[DenseMatmul, Caps], dict[Choice, float]]] = {
     "direct": _direct,
     "matrix": _matrix,
     "packed": _packed,
+    "repacked": partial(_repacked, Repacked, _REPACKED),
+    "split": partial(_repacked, Split, _SPLIT),
+    "streamed": dense_streaming.timed,
+}
+CANDIDATES: dict[str, Callable[[DenseMatmul, Caps], Iterable[Choice]]] = {
+    **_MODELS,
+    "depthwise": _depthwise,
     "subgroup16": _subgroup16,
 }
 """A kernel's configs for a problem, best first; the first that fits the device is taken."""

@@ -22,6 +22,7 @@ from anygemm.core.plan import Dispatch, Extent
 from anygemm.core.views import View
 from anygemm.kernels.matmul.add_splits import AddSplits
 from anygemm.kernels.matmul.base import Product
+from anygemm.kernels.matmul.dense.add_many_splits import AddManySplits
 from anygemm.kernels.matmul.dense.base import ONE_BITS, DenseKernel, DenseOperands
 from anygemm.kernels.matmul.dense.chunks import ChunkAccess, Loads
 from anygemm.kernels.matmul.dense.patches import PatchAccess
@@ -35,7 +36,7 @@ from anygemm.planner.cutting import (
     window,
 )
 from anygemm.planner.devices import submission_work
-from anygemm.planner.family import Choice
+from anygemm.planner.family import Choice, Listed, Schedule
 
 _AXES = ("outer", "inner", "m", "n", "k")
 _ROLES = ("outer", "inner", "row", "column", "down", "across")
@@ -46,6 +47,9 @@ _TOO_WIDE = (
     "Use contiguous operands, a narrower image or a smaller dilation.",
 )
 _ONE_WORKGROUP = {"outer": 1, "inner": 1, "m": 128, "n": 128}  # cutting further saves no time
+MOST_UNROLLED_SPLITS = 32
+# Additions in one running f32 sum. Its error grows as their root, from 1.1e-6 at 4,096.
+_LONGEST_SUM, LONGEST_SPLIT_SUM = 1 << 16, 1 << 12
 
 Box = Mapping[str, range]
 
@@ -80,7 +84,8 @@ class DenseSchedule:
         self._sizes = dict(
             zip(_AXES, (batch[0].size, batch[1].size, problem.m, problem.w.n, k), strict=True)
         )
-        self._wanted_splits = min(choice.splits, caps.max_grid)
+        longest = LONGEST_SPLIT_SUM if problem.precision == "split" else _LONGEST_SUM
+        self._chosen_splits, self._most_k = choice.splits, longest * self._kernel.chains
         wanted = (*map(self._sizes.__getitem__, _AXES[:4]), k // self._taps)
         specs = {name: self._on_all_axes(name, wanted) for name in self._operands}
         *piece, channels = fitting_box(wanted, specs, caps, *_TOO_WIDE)
@@ -104,7 +109,9 @@ class DenseSchedule:
     @property
     def _split_k(self) -> int:
         depth = self._kernel.depth
-        return -(-self._piece["k"] // (self._wanted_splits * depth)) * depth
+        k = self._piece["k"]
+        splits = min(max(self._chosen_splits, -(-k // self._most_k)), self._caps.max_grid)
+        return -(-k // (splits * depth)) * depth
 
     @property
     def _box_splits(self) -> int:
@@ -116,6 +123,10 @@ class DenseSchedule:
 
     @property
     def scratch_bytes(self) -> int:
+        return self._partial_bytes
+
+    @property
+    def _partial_bytes(self) -> int:
         results = prod(self._piece[axis] for axis in _AXES[:4])
         return -(-self.splits * results // 4) * 16 if self.splits > 1 else 0
 
@@ -125,19 +136,26 @@ class DenseSchedule:
 
     def _axis_to_cut(self) -> str | None:
         """Once a box fits its bindings, the axis that most helps with the next limit it breaks."""
-        piece, caps, kernel = self._piece, self._caps, self._kernel
-        split = self.splits > 1  # the pass that adds the splits takes a workgroup a token
-        if piece["m"] > caps.max_grid * (1 if split else kernel.block_m):
-            return "m"
-        if piece["n"] > caps.max_grid * min(kernel.block_n, AddSplits.block_n):
+        piece, caps, grid = self._piece, self._caps, self._grid(self._piece)
+        if self.splits > 1:  # the pass that adds them takes a workgroup a token
+            adder = AddSplits if self.splits <= MOST_UNROLLED_SPLITS else AddManySplits
+            if piece["m"] > caps.max_grid:
+                return "m"
+            if piece["n"] > caps.max_grid * adder.block_n:
+                return "n"
+            if piece["outer"] * piece["inner"] > caps.max_grid:
+                return self._largest(_AXES[:2])
+        if grid[0] > caps.max_grid:
+            return self._largest(_AXES[:4]) if self._kernel.spans_batch else "m"
+        if grid[1] > caps.max_grid:
             return "n"
-        if piece["outer"] * piece["inner"] * self._box_splits > caps.max_grid:
+        if grid[2] > caps.max_grid:
             return self._largest(_AXES[:2])
         each = dense_work(piece["m"], piece["n"], piece["k"])
         if piece["outer"] * piece["inner"] * each > submission_work(caps):
             wide = [axis for axis, least in _ONE_WORKGROUP.items() if piece[axis] > least]
             return self._largest(wide or ["k"])
-        if self.scratch_bytes > min(binding_room(caps), MOST_SCRATCH_BYTES):
+        if self._partial_bytes > min(binding_room(caps), MOST_SCRATCH_BYTES):
             return self._largest(_AXES[:4])
         return None
 
@@ -176,7 +194,12 @@ class DenseSchedule:
         numbers = self._operands[name].offset, self._sizes[axis], self._piece[axis], *others
         return axes[axis] == 1 and not any(number % size for number in numbers)
 
-    def _access(self, name: str) -> ChunkAccess:
+    def _access(self, name: str) -> ChunkAccess | PatchAccess:
+        if name == "w" and self._patches:
+            return PatchAccess(self._operands[name].dtype, self._patches.taps, self._ragged)
+        return self._chunks(name)
+
+    def _chunks(self, name: str) -> ChunkAccess:
         operand, forced = self._operands[name], self._kernel.along_k[name == "w"]
         lies_along_k = (
             abs(operand.column_stride) <= abs(operand.row_stride) or not operand.row_stride
@@ -202,14 +225,15 @@ class DenseSchedule:
             box = dict(zip(_AXES, ranges, strict=False))
             outer, inner, m, n = map(len, ranges)
             buffers, params = {}, {"inner": inner, "m": m, "n": n, "y_split_stride": 0}
+            params["batch"] = outer * inner
             params |= dict(zip(("alpha", "beta"), factors, strict=True))
             for name in sorted(self._operands.keys() & _EPILOGUE):
                 buffers[name], own = self._window(name, box)
                 params |= own
             if self.splits == 1:
-                yield self._product({**box, "k": self._cuts("k")[0]}, output, buffers, params)
+                yield from self._products({**box, "k": self._cuts("k")[0]}, output, buffers, params)
                 continue
-            partial, each = Extent("scratch", 0, self.scratch_bytes), outer * inner * m * n
+            partial, each = Extent("scratch", 0, self._partial_bytes), outer * inner * m * n
             strides = {"split": each, "outer": inner * m * n, "inner": m * n, "row": n, "column": 1}
             packed = {**params, **{f"y_{role}_stride": stride for role, stride in strides.items()}}
             packed["alpha"] = ONE_BITS
@@ -219,9 +243,13 @@ class DenseSchedule:
             )
             for i, k in enumerate(self._cuts("k")):
                 own = {**packed, "y_offset": i * self._box_splits * each}
-                yield self._product({**box, "k": k}, partials, {"y": partial}, own)
-            adder = AddSplits(self.splits, output, caps.f16_subnormals)
-            params |= {"splits": 1, "batch": outer * inner}
+                yield from self._products({**box, "k": k}, partials, {"y": partial}, own)
+            adder = (
+                AddSplits(self.splits, output, caps.f16_subnormals)
+                if self.splits <= MOST_UNROLLED_SPLITS
+                else AddManySplits(output, caps.f16_subnormals)
+            )
+            params |= {"splits": 1, "partials": self.splits}
             yield Dispatch(
                 adder,
                 {**buffers, "partial": partial},
@@ -229,21 +257,37 @@ class DenseSchedule:
                 (-(-n // adder.block_n), m, outer * inner),
             )
 
-    def _product(
+    def _shares(self, box: Box) -> dict[str, int]:
+        return {"k": len(box["k"]), "split_k": self._split_k, "splits": self._box_splits}
+
+    def _grid(self, sizes: Mapping[str, int]) -> tuple[int, int, int]:
+        items = sizes["outer"] * sizes["inner"]
+        return self._kernel.grid(sizes["m"], sizes["n"], items, self._box_splits)
+
+    def _products(
         self, box: Box, output: Output, buffers: Mapping[str, Extent], params: Mapping[str, int]
-    ) -> Dispatch:
-        kernel, x, w = self._kernel, self._window("x", box), self._window("w", box)
-        reading = (
-            PatchAccess(self._operands["w"].dtype, self._patches.taps, self._ragged)
-            if self._patches
-            else self._access("w")
-        )
-        operands = DenseOperands(self._access("x"), reading, output, self._caps.f16_subnormals)
-        outer, inner, m, n, k = (len(box[axis]) for axis in _AXES)
-        sizes = {"k": k, "split_k": self._split_k, "splits": self._box_splits}
-        return Dispatch(
-            Product(kernel, operands),
+    ) -> Iterator[Dispatch]:
+        x, w, subnormals = self._window("x", box), self._window("w", box), self._caps.f16_subnormals
+        operands = DenseOperands(self._chunks("x"), self._access("w"), output, subnormals)
+        yield Dispatch(
+            Product(self._kernel, operands),
             {**buffers, "x": x.extent, "w": w.extent},
-            {**params, **x.params, **w.params, **sizes},
-            (-(-m // kernel.block_m), -(-n // kernel.block_n), outer * inner * self._box_splits),
+            {**params, **x.params, **w.params, **self._shares(box)},
+            self._grid({axis: len(own) for axis, own in box.items()}),
         )
+
+
+def transposed_schedule(problem: DenseMatmul, caps: Caps, choice: Choice) -> Schedule:
+    """Computes y.T, with x and w in each other's places."""
+    turned, other = DenseSchedule(problem.transposed(), caps, choice), {"x": "w", "w": "x"}
+    dispatches = (
+        replace(
+            it,
+            buffers={
+                name: extent._replace(operand=other.get(extent.operand, extent.operand))
+                for name, extent in it.buffers.items()
+            },
+        )
+        for it in turned.dispatches()
+    )
+    return Listed(tuple(dispatches), turned.splits, turned.scratch_bytes)

@@ -1,6 +1,6 @@
 """Products as the planner sees them: by stored weights, by dense operands, and convolutions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from math import prod
 from typing import get_args
 
@@ -9,15 +9,24 @@ from anygemm.core.op import Precision
 from anygemm.core.ops.matmul import ITEM_BYTES, DenseMatmul, FloatType, QuantizedMatmul, Strided
 from anygemm.formats import FORMATS
 from anygemm.kernels import CONVOLUTION_KERNELS, DENSE_KERNELS, KERNELS
+from anygemm.kernels.base import Config
 from anygemm.kernels.matmul.base import Kernel, MatmulConfig, OnMatrixCores
 from anygemm.kernels.matmul.dense.depthwise import Depthwise
+from anygemm.kernels.matmul.dense.repacked import Repacked, Split
+from anygemm.kernels.matmul.dense.streamed import Streamed
 from anygemm.planner.family import Bucket, Choice, Family, Schedule
-from anygemm.planner.matmul import dense_rules, quantized_rules
-from anygemm.planner.matmul.dense_schedule import DenseSchedule
+from anygemm.planner.matmul import dense_rules, dense_streaming, quantized_rules
+from anygemm.planner.matmul.dense_repacking import RepackingSchedule, slab_as_dense, stored_schedule
+from anygemm.planner.matmul.dense_schedule import (
+    LONGEST_SPLIT_SUM,
+    DenseSchedule,
+    transposed_schedule,
+)
 from anygemm.planner.matmul.pre_pass import PrePassSchedule, Product
 from anygemm.planner.matmul.quantized_schedule import QuantizedSchedule
 
 _PRECISIONS = get_args(Precision)  # tightest first
+_TAKE_SPLIT = ("split", "packed", "streamed")
 
 
 class _Products(Family[Product]):
@@ -35,7 +44,7 @@ class _Products(Family[Product]):
         return None
 
     def config_refusal(self, config: MatmulConfig, op: Product, caps: Caps) -> str | None:
-        small = config.block_n < quantized_rules.LEAST_BLOCK_N
+        small = config.block_n < quantized_rules.LEAST_BLOCK_N and not isinstance(config, Streamed)
         return config.refusal(caps) or ("its block is too small" if small else None)
 
     def bucket(self, op: Product) -> Bucket:
@@ -56,28 +65,44 @@ class _Products(Family[Product]):
 
 
 class QuantizedProducts(_Products[QuantizedMatmul]):
-    kernels = KERNELS
+    kernels: Mapping[str, type[Config]] = {**KERNELS, Split.name: Split}
 
     def ranking(self, op: QuantizedMatmul, caps: Caps) -> dict[str, str]:
-        return quantized_rules.ranking(op, caps)
+        uses = quantized_rules.ranking(op, caps)
+        if (op.precision, op.w.format) != ("split", "F32") or not op.w.n:
+            return uses
+        dense = dense_rules.ranking(slab_as_dense(op, 0), caps)
+        split = {Split.name: dense[Split.name]}
+        return (
+            split | uses if next(it for it in dense if it in _TAKE_SPLIT) in split else uses | split
+        )
 
     def candidates(self, name: str, op: QuantizedMatmul, caps: Caps) -> Iterable[Choice]:
+        if name == Split.name:
+            return dense_rules.CANDIDATES[name](slab_as_dense(op, 0), caps)
         return quantized_rules.CANDIDATES[name](op, caps)
 
     def schedule(self, op: QuantizedMatmul, caps: Caps, choice: Choice) -> Schedule:
-        if op.prologue and not quantized_rules.takes_prologue(op, caps, choice):
+        dense = isinstance(choice.kernel, Split)
+        if op.prologue and (dense or not quantized_rules.takes_prologue(op, caps, choice)):
             return PrePassSchedule(op, caps, "f32", lambda bare: self.schedule(bare, caps, choice))
+        if dense:
+            return stored_schedule(op, caps, choice)
+        if op.precision == "split" and choice.kernel.name == "packed":  # one lane sums a split
+            choice = choice._replace(splits=max(choice.splits, -(-op.w.k // LONGEST_SPLIT_SUM)))
         return QuantizedSchedule(op, caps, choice)
 
     def kernel_refusal(self, name: str, op: QuantizedMatmul, caps: Caps) -> str | None:
         if not op.w.k and name != "matvec":
             return "K is 0"
+        if name == Split.name and not (op.w.format == "F32" and op.w.n):
+            return "it takes only F32 weights"
         return super().kernel_refusal(name, op, caps)
 
     def config_refusal(self, config: MatmulConfig, op: QuantizedMatmul, caps: Caps) -> str | None:
-        assert isinstance(config, Kernel)
-        why = super().config_refusal(config, op, caps)
-        return why or config.refusal_for(FORMATS[op.w.format], caps)
+        if (why := super().config_refusal(config, op, caps)) or not isinstance(config, Kernel):
+            return why
+        return config.refusal_for(FORMATS[op.w.format], caps)
 
 
 class DenseProducts(_Products[DenseMatmul]):
@@ -91,14 +116,18 @@ class DenseProducts(_Products[DenseMatmul]):
 
     def schedule(self, op: DenseMatmul, caps: Caps, choice: Choice) -> Schedule:
         if op.prologue:
-            dtype: FloatType = "f16" if choice.kernel.precision == "f16" else "f32"
+            dtype: FloatType = "f16" if _needs_halves(type(choice.kernel)) else "f32"
             return PrePassSchedule(op, caps, dtype, lambda bare: self.schedule(bare, caps, choice))
+        if isinstance(choice.kernel, Repacked):
+            return RepackingSchedule(op, caps, choice)
+        if isinstance(choice.kernel, Streamed) and dense_streaming.turns(op):
+            return transposed_schedule(op, caps, choice)
         return DenseSchedule(op, caps, choice)
 
     def kernel_refusal(self, name: str, op: DenseMatmul, caps: Caps) -> str | None:
         if why := super().kernel_refusal(name, op, caps):
             return why
-        if self.kernels[name].precision == "f16" and (op.x.dtype, op.w.format) != ("f16", "F16"):
+        if _needs_halves(self.kernels[name]) and (op.x.dtype, op.w.format) != ("f16", "F16"):
             return "it takes only f16 operands"
         return None
 
@@ -113,10 +142,16 @@ class Convolutions(DenseProducts):
         assert op.w.patches
         if isinstance(config, Depthwise) and config.block_k not in (1, op.w.patches.taps.area):
             return "block_k must be 1, or the number of a filter's taps"
+        if isinstance(config, Streamed) and config.block_n % 4:
+            return "block_n must be a multiple of 4, as pixels are gathered in fours"
         return super().config_refusal(config, op, caps)
 
     def _layout(self, op: DenseMatmul) -> str:
         return op.w.layout
+
+
+def _needs_halves(kernel: type) -> bool:
+    return issubclass(kernel, OnMatrixCores) and not issubclass(kernel, Repacked)
 
 
 def _lie(at: Strided, batch_strides: list[int]) -> str:

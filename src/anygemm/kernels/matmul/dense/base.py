@@ -27,6 +27,7 @@ class DenseKernel(MatmulConfig):
     """The grid is (token blocks, row blocks, batch × splits)."""
 
     chunk: ClassVar[int] = 4  # elements in one load
+    spans_batch: ClassVar[bool] = False  # the grid's x axis counts through M, N and the batch
 
     @classmethod
     def title(cls) -> str:
@@ -42,25 +43,43 @@ class DenseKernel(MatmulConfig):
     def depth(self) -> int:
         """How much of K a step takes."""
 
+    @property
+    def chains(self) -> int:
+        """How many terms of K there are to each f32 addition of its longest running sum."""
+        return 1
+
+    def grid(self, m: int, n: int, items: int, splits: int) -> tuple[int, int, int]:
+        return -(-m // self.block_m), -(-n // self.block_n), items * splits
+
+
+def reader_of(
+    b: Builder, name: str, access: ChunkAccess | PatchAccess, place: BatchPlace
+) -> DenseReader | PatchReader:
+    if isinstance(access, PatchAccess):
+        return PatchReader(b, access, place)
+    return DenseReader(b, name, access, place)
+
 
 class Block:
     """A workgroup's operands, its corner of the result, and its share of K."""
 
-    def __init__(self, b: Builder, kernel: DenseKernel, operands: DenseOperands) -> None:
+    def __init__(
+        self,
+        b: Builder,
+        kernel: DenseKernel,
+        operands: DenseOperands,
+        place: BatchPlace | None = None,
+    ) -> None:
         if operands.y.residual:  # a pass that finishes the result has all of K
             b.fix(splits=1, split_k=1 << 31, y_split_stride=0)
         if isinstance(operands.w, PatchAccess):
             b.fix(alpha=ONE_BITS, beta=ONE_BITS)
             b.fix(x_outer_stride=0, bias_outer_stride=0, bias_column_stride=0)
-        place, share = BatchPlace(b, operands.y.batched), b.param("split_k")
+        place, share = place or BatchPlace(b, operands.y.batched), b.param("split_k")
         self.x = DenseReader(b, "x", operands.x, place)
-        self.w = (
-            PatchReader(b, operands.w, place)
-            if isinstance(operands.w, PatchAccess)
-            else DenseReader(b, "w", operands.w, place)
-        )
+        self.w = reader_of(b, "w", operands.w, place)
         self.kernel = kernel
-        self.y = OutputWriter(b, operands.y)
+        self.y = OutputWriter(b, operands.y, place)
         self.first_token = b.workgroup[0] * kernel.block_m
         self.first_row = b.workgroup[1] * kernel.block_n
         self.first_k = place.split * share

@@ -1,11 +1,16 @@
 """What the dense kernels on the matrix cores share: their config, and a tile in shared memory."""
 
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
+from itertools import product
+from math import gcd
 from typing import ClassVar
 
 from anygemm.kernels.matmul.base import OnMatrixCores
 from anygemm.kernels.matmul.dense.base import DenseKernel
-from anygemm.lang import Builder, Index, Matrix, MatrixType, Memory, Value
+from anygemm.kernels.matmul.parts.output import OutputWriter
+from anygemm.kernels.matmul.parts.strips import Strip, StripWriter
+from anygemm.lang import Builder, Index, Matrix, MatrixType, Memory, Value, Var
 
 
 @dataclass(frozen=True)
@@ -13,7 +18,7 @@ class DenseOnCores(OnMatrixCores, DenseKernel):
     """f16 × f16 with f32 sums. Subgroups form a grid over the block, and tokens are matrix A."""
 
     chunk = 8
-    ranges: ClassVar = {"buffers": (1, 2)}
+    ranges: ClassVar[Mapping[str, Container[int]]] = {"buffers": (1, 2)}
     subgroups_m: int  # the grid's side along the tokens
     block_k: int = 32
     buffers: int = 1
@@ -36,6 +41,20 @@ class DenseOnCores(OnMatrixCores, DenseKernel):
         """A subgroup's first token and row in the block."""
         across, down = divmod(b.subgroup, self.subgroups_m)
         return down * self.height, across * self.width
+
+    @property
+    def strip(self) -> Strip:
+        return Strip(self.tile.m, gcd(self.width, 64), self.subgroup_size)
+
+    def write_strips(
+        self, b: Builder, y: OutputWriter, writer: StripWriter, sums: list[list[Var[Matrix]]]
+    ) -> None:
+        (top, left), tile, wide = self.corner(b), self.tile, self.strip.rows
+        token, row = b.workgroup[0] * self.block_m + top, b.workgroup[1] * self.block_n + left
+        for _ in y.by_bounds(self.block_m, self.block_n):
+            for (i, own), first in product(enumerate(sums), range(0, self.width, wide)):
+                tiles = {at: own[(first + at) // tile.n].value for at in range(0, wide, tile.n)}
+                writer.write(tiles, token + i * tile.m, row + first, by_row=False)
 
     def fault(self) -> str | None:
         tile = self.tile

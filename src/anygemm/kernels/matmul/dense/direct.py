@@ -129,7 +129,8 @@ class DenseDirect(DenseOnCores):
                     for step, rows in enumerate(b_tiles):
                         for strip, a in zip(accumulators, a_tiles, strict=True):
                             strip[j].value = muladd(a[step], rows, strip[j].value)
-        self._write(b, block, accumulators)
+        for _ in block.y.by_bounds(self.block_m, self.block_n):
+            self._write(b, block, accumulators)
 
     def _write(
         self, b: Builder, block: Block, accumulators: Sequence[Sequence[Var[Matrix]]]

@@ -5,14 +5,12 @@ through the same memory, so that stores are wide. It takes matrices of any eleme
 """
 
 from dataclasses import dataclass
-from itertools import product
-from math import gcd
 
 from anygemm.kernels.matmul.dense.base import Block, DenseOperands
 from anygemm.kernels.matmul.dense.cores import DenseOnCores, Lines
 from anygemm.kernels.matmul.dense.prefetch import Prefetcher
 from anygemm.kernels.matmul.parts.fragments import matrix_types, zero_accumulators
-from anygemm.kernels.matmul.parts.strips import Strip, StripWriter
+from anygemm.kernels.matmul.parts.strips import StripWriter
 from anygemm.lang import Builder, barrier, loop, muladd, u32x4
 
 
@@ -21,16 +19,12 @@ class DenseMatrix(DenseOnCores):
     name = "matrix"
 
     @property
-    def _strip(self) -> Strip:
-        return Strip(self.tile.m, gcd(self.width, 64), self.subgroup_size)
-
-    @property
     def shared_bytes(self) -> int:
         tiles = Lines(self.block_m, self.block_k).size + Lines(self.block_n, self.block_k).size
-        return 16 * max(self.buffers * tiles, self.subgroups * self._strip.size)
+        return 16 * max(self.buffers * tiles, self.subgroups * self.strip.size)
 
     def fault(self) -> str | None:
-        return super().fault() or self._strip.fault()
+        return super().fault() or self.strip.fault()
 
     def trace(self, b: Builder, operands: DenseOperands) -> None:
         block, tile, depth = Block(b, self, operands), self.tile, self.block_k
@@ -61,10 +55,4 @@ class DenseMatrix(DenseOnCores):
                     for strip, a in zip(accumulators, tokens, strict=True):
                         strip[j].value = muladd(a, rows, strip[j].value)
 
-        writer, wide = StripWriter(b, block.y, shared, self._strip), self._strip.rows
-        for i, first in product(range(len(accumulators)), range(0, self.width, wide)):
-            tiles = {
-                at: accumulators[i][(first + at) // tile.n].value for at in range(0, wide, tile.n)
-            }
-            token, row = block.first_token + top + i * tile.m, block.first_row + left + first
-            writer.write(tiles, token, row, by_row=False)
+        self.write_strips(b, block.y, StripWriter(b, block.y, shared, self.strip), accumulators)

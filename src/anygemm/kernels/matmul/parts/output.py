@@ -1,13 +1,14 @@
 """Writing results: bias, activation, residual, and narrowing to the output's type."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from anygemm.core.caps import Caps
 from anygemm.core.ops.matmul import Dense, FloatType, Matmul
 from anygemm.kernels.matmul.parts.activations import read_element
 from anygemm.kernels.matmul.parts.batch import BatchPlace
-from anygemm.kernels.matmul.parts.functions import ACTIVATIONS
+from anygemm.kernels.matmul.parts.functions import GATES
 from anygemm.lang import (
     Builder,
     Value,
@@ -67,17 +68,34 @@ class Output:
 class OutputWriter:
     """The buffers `y`, `bias` and `residual`. Each split of K has a `y` of its own."""
 
-    def __init__(self, b: Builder, spec: Output) -> None:
-        self._b, self._spec = b, spec
+    def __init__(self, b: Builder, spec: Output, place: BatchPlace | None = None) -> None:
+        self._b, self._spec, self._inside = b, spec, False
         self.in_fours, self.in_shifted_fours = spec.in_fours, spec.in_shifted_fours
         element = f32 if spec.dtype == "f32" else f16 if spec.stores_halves else u32
         self._y = b.buffer("y", element, writable=True)
         self._bias = b.buffer("bias", u32) if spec.bias else None
         self._residual = b.buffer("residual", u32) if spec.residual else None
         self._tokens, self._rows = b.param("m"), b.param("n")
-        self._batch = BatchPlace(b, spec.batched)
+        self._batch = place or BatchPlace(b, spec.batched)
         self._start = self._batch.start("y") + self._batch.split * b.param("y_split_stride")
         self._token_at, self._row_step = b.stride("y_row_stride"), b.param("y_column_stride")
+
+    def by_bounds(self, tokens: int, rows: int) -> Iterator[None]:
+        """Traces its caller's writes twice: for a block that is wholly inside y, and for others.
+
+        The first have no branch between them, so that they overlap.
+        """
+        if not self.in_fours:
+            yield
+            return
+        down, across, _ = self._b.workgroup
+        inside = ((down + 1) * tokens <= self._tokens) & ((across + 1) * rows <= self._rows)
+        self._inside = True
+        with when(inside):
+            yield
+        self._inside = False
+        with when(((down + 1) * tokens > self._tokens) | ((across + 1) * rows > self._rows)):
+            yield
 
     def fetch_residual(self, token: Value, row: Value, tokens: int, rows: int) -> Value | None:
         """Start loading an invocation's own element of the block from there, if each has one."""
@@ -128,7 +146,7 @@ class OutputWriter:
         """Four rows in one store, which must be aligned."""
         if residuals is None:
             residuals = self.fetch_four_residuals(token, row)
-        with when((token < self._tokens) & (row < self._rows)):
+        with nullcontext() if self._inside else when((token < self._tokens) & (row < self._rows)):
             results = [
                 self._finished(token, row + i, total, None if residuals is None else residuals[i])
                 for i, total in enumerate(totals)
@@ -151,7 +169,7 @@ class OutputWriter:
                 at += token * b.param("bias_row_stride")
             added = read_element(b, self._bias, spec.bias, at)
             total = fma(added, b.param("beta").bitcast(f32), total) if spec.dense else total + added
-        activated = ACTIVATIONS[spec.activation] if spec.activation else lambda value: value
+        activated = GATES[spec.activation] if spec.activation else lambda value: value
         if not spec.residual:
             return activated(total)
         if residual is None:
