@@ -63,6 +63,11 @@ def _affine(code: Value, step: Value, offset: Value | None) -> Value:
     return code * step if offset is None else fma(code, step, offset)
 
 
+def _under(power: Value, mantissa: Value, signed: bool) -> Value:
+    """Only a sign must be flipped. AMD has one instruction for AND and OR, and none with XOR."""
+    return mantissa ^ power if signed else mantissa | power
+
+
 def bit_field(
     word: Value, bits: int, place: int = 0, less: float = 0, log_unit: int = 0, signed: bool = False
 ) -> Value:
@@ -74,7 +79,8 @@ def bit_field(
     if place + bits > 23:
         word, place = word >> 16, place - 16
     exponent, sign = 23 - place + log_unit, signed << bits - 1
-    biased = word & (1 << bits) - 1 << place ^ opaque(exponent + 127 << 23 | sign << place)
+    power = opaque(exponent + 127 << 23 | sign << place)
+    biased = _under(power, word & (1 << bits) - 1 << place, signed)
     return biased.bitcast(f32) - (2.0**exponent + (less + sign) * 2.0**log_unit)
 
 
@@ -95,7 +101,7 @@ def _byte_pairs(word: Value, bits: int, shift: int, less: int, signed: bool = Fa
     mask = ((1 << bits) - 1 << shift) * 0x10001
     power = opaque((exponent + 15 << 10 | sign << shift) * 0x10001)
     zero = 2.0**exponent + less + sign
-    return [(source & mask ^ power).bitcast(f16x2) - zero for source in (word, word >> 8)]
+    return [_under(power, it & mask, signed).bitcast(f16x2) - zero for it in (word, word >> 8)]
 
 
 def select_bits(mask: int, ones: Value, zeros: Value) -> Value:
