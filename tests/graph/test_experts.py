@@ -46,7 +46,7 @@ def operands(tokens):
         ("small", 17, "route group prepare direct group prepare direct add_slots"),
         ("sim:minimal", 1, None),
         ("sim:minimal", 24, None),
-        ("webgpu", 1, None),
+        ("webgpu", 1, "route matvec matvec"),
     ],
 )
 def test_a_norm_before_and_a_residual_after(device, tokens, kernels):

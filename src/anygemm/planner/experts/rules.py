@@ -12,6 +12,7 @@ from anygemm.core.ops.matmul import QuantizedMatmul
 from anygemm.formats import FORMATS
 from anygemm.kernels.matmul.base import Kernel
 from anygemm.kernels.matmul.parts.weights import k_tile_count
+from anygemm.kernels.matmul.quantized.matvec import MatVec
 from anygemm.planner.devices import processors
 from anygemm.planner.family import Choice
 from anygemm.planner.matmul import quantized_rules
@@ -47,7 +48,15 @@ def ranking(op: RoutedMatmul, caps: Caps) -> dict[str, str]:
 def candidates(name: str, op: RoutedMatmul, caps: Caps) -> Iterator[Choice]:
     if (best := _on_fragments(op, caps)) and best.name == name:
         yield Choice(best)
-    yield from quantized_rules.CANDIDATES[name](typical(op), caps)
+    plain = typical(op)
+    if name == "matvec" and plain.m == 1 and _may_sum(op):
+        yield Choice(MatVec(1, 16, rows=2, k_groups=op.slots * max(8 // op.slots, 1)))
+    yield from quantized_rules.CANDIDATES[name](plain, caps)
+
+
+def _may_sum(op: RoutedMatmul) -> bool:
+    """Whether a kernel with a group along K for each slot would need no pass to sum them."""
+    return op.routing.summed and op.slots <= 16 and not op.bias and len(op.w.banks) == 1
 
 
 def _on_fragments(op: RoutedMatmul, caps: Caps) -> Kernel | None:
@@ -63,13 +72,13 @@ def _on_fragments(op: RoutedMatmul, caps: Caps) -> Kernel | None:
         groups = 4 if k_tiles >= 8 and _chosen(op) * op.w.n < 640 * count else 1
         return fragment_config("few_rows", (8, 64 // groups, 8, 4, 0, 4 // groups), caps)
     tokens = min(ceil((mean + 1.25 * sqrt(mean)) / 8) * 8, 48)
-    return fragment_config("direct", (tokens, 128, 16 - tokens % 16, 4, 2), caps)
+    return fragment_config("direct", (tokens, 128 if tokens > 16 else 64, 8, 4, 2), caps)
 
 
 def _pair_by_pair(op: RoutedMatmul, caps: Caps, k_tiles: int) -> Kernel:
     """The fewer the rows, the more of K is in work at once."""
     rows = op.m * op.w.n / processors(caps)  # of one slot, for each multiprocessor
-    if op.routing.summed and op.slots <= 16 and not op.bias and len(op.w.banks) == 1:
+    if _may_sum(op):
         block_n = 16 if rows <= 40 else 32 if rows <= 80 else 64
         each = min(max((24 if rows <= 16 else 8) // op.slots, 1), max(k_tiles, 1))
         return fragment_config("one_pass", (1, block_n, 8, op.slots * each), caps)

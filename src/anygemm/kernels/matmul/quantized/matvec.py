@@ -68,6 +68,12 @@ class MatVec(Kernel):
     def norm_bytes(self) -> int:
         return 4 * self.parts * self.block_m
 
+    def sums_slots(self, slots: int) -> bool:
+        return type(self) is MatVec and self.block_m == 1 and self.k_groups % slots == 0
+
+    def k_group(self, b: Builder) -> Value:
+        return b.invocation // self.row_lanes // self.lanes
+
     def fault(self) -> str | None:
         return "rows must divide block_n" if self.block_n % self.rows else None
 
@@ -92,9 +98,10 @@ class MatVec(Kernel):
         group, lane = divmod(b.invocation // self.row_lanes, self.lanes)
 
         # A lane stops at its own last run, so that x needs no bounds check.
-        share = KRange.of_split(b)
+        share, slots = KRange.of_split(b), operands.slots or 1
         own_k_tiles = (w.blocks * len(w.format.run_starts) + (self.lanes - 1) - lane) // self.lanes
-        k_tiles = KRange(share.first + group, minimum(share.stop, own_k_tiles), self.k_groups)
+        first = share.first + group // slots
+        k_tiles = KRange(first, minimum(share.stop, own_k_tiles), self.k_groups // slots)
         rows = [first_row + row for row in self.own_rows(b)]
         stream = WeightStream(w, rows, self.lanes, lane, k_tiles, prefetch=self.ahead)
         accumulators = [[Var(typed(0.0, f32)) for _ in range(self.block_m)] for _ in rows]
@@ -103,6 +110,8 @@ class MatVec(Kernel):
             k_tile.fetch_all(together=not self.ahead)
             add_run(accumulators, k_tile)
 
+        for (total,) in accumulators if operands.slots else ():
+            total.value *= b.param("share").bitcast(f32)
         squares = [norm.squares(token) for token in range(self.block_m)] if norm else []
         self.write(b, y, accumulators, residual, norm, squares)
 
