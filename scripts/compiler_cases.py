@@ -112,9 +112,9 @@ def delta_net(device: ag.Device) -> None:
         engine_of(device).plan(Layer(32, 16, 128).op(shape, state_spec(8, 32, 128, 4)))
 
 
-def experts(device: ag.Device, m: int) -> None:
+def experts(device: ag.Device, m: int, precision=None) -> None:
     """A routed feed-forward in which 8 of 32 experts are chosen."""
-    g, stacks = Builder(Workspace(engine_of(device))), []
+    g, stacks = Builder(Workspace(engine_of(device)), precision=precision), []
     for format, n, k in (("Q4_K", 512, 2048), ("Q6_K", 2048, 256)):
         raw = np.zeros((32, n, FORMATS[format].row_bytes(k)), np.uint8)
         stacks.append(Stack(ag.weight(raw, format, (32, n, k), device)))
@@ -153,7 +153,9 @@ def cases() -> dict[str, Case]:
         found[f"attention {size} {format}"] = partial(own, format=format)
     found["pool"] = pool
     found["delta-net"] = delta_net
-    found |= {f"experts M={m}": partial(experts, m=m) for m in (1, 8, 128)}
+    for m in (1, 8, 32, 128):
+        found[f"experts M={m}"] = partial(experts, m=m)
+        found[f"experts M={m} int8"] = partial(experts, m=m, precision="int8")
     # The other families have no kernel that these lack.
     for name in ("llama", "qwen2", "qwen3", "qwen35moe fused", "gemma4", "gpt-oss", "mistral3"):
         found[f"model {name.split()[0]}"] = partial(model, architecture=name)

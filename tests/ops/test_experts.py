@@ -136,3 +136,18 @@ def test_bad_arguments(changes, error, message):
     arguments["w"] = ag.weight(gaussian(*arguments["w"]), "F32", arguments["w"], "sim")
     with pytest.raises(error, match=message):
         ag.linear(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("limits", "shape", "tokens"),
+    [({}, (2, 8, 1024), 20), ({"max_grid": 16}, (3, 16, 32), 19), ({}, (2, 3, 0), 2)],
+    ids=["split", "chunks", "no K"],
+)
+def test_splits_of_k_and_chunks_of_tokens(limits, shape, tokens):
+    values, device = gaussian(*shape), simulated("minimal", **limits)
+    w, ids = ag.weight(values, "F32", shape, device), drawn(shape[0], tokens, 2)
+    x, bias = gaussian(tokens, shape[2]), gaussian(*shape[:2])
+    plan = ag.explain(x, w, experts=ids)
+    assert (plan.splits > 1, len(plan.dispatches) > 3) == (shape[2] > 32, bool(limits))
+    want = np.einsum("tk,tjnk->tjn", x.astype(float), values[ids]) + bias[ids]
+    np.testing.assert_allclose(ag.linear(x, w, bias, experts=ids), want, atol=1e-3)

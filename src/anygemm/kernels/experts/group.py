@@ -133,8 +133,9 @@ class Group:
     ) -> Iterator[list[tuple[Value, Value]]]:
         """An invocation's pairs with their experts, a few at a time."""
         step, count = self.invocations, b.param("pairs")
-        with loop(b.invocation, count, _TOGETHER * step) as first:
-            pairs = [first + i * step for i in range(_TOGETHER)]
+        together = 1 if self.route else _TOGETHER
+        with loop(b.invocation, count, together * step) as first:
+            pairs = [first + i * step for i in range(together)]
             experts = [ids(minimum(pair, count - 1)) for pair in pairs]
             yield [
                 (at, select(at < count, it, EMPTY)) for at, it in zip(pairs, experts, strict=True)

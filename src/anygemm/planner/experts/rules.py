@@ -13,6 +13,10 @@ from anygemm.formats import FORMATS
 from anygemm.kernels.matmul.base import Kernel
 from anygemm.kernels.matmul.parts.weights import k_tile_count
 from anygemm.kernels.matmul.quantized.matvec import MatVec
+from anygemm.kernels.matmul.quantized.matvec_int8 import MatVecInt8
+from anygemm.kernels.matmul.quantized.one_pass_int8 import OnePassInt8
+from anygemm.kernels.matmul.quantized.packed_f16 import PackedF16
+from anygemm.kernels.matmul.quantized.packed_int8 import PackedInt8
 from anygemm.planner.devices import processors
 from anygemm.planner.family import Choice
 from anygemm.planner.matmul import quantized_rules
@@ -34,7 +38,7 @@ def _sharing(op: RoutedMatmul) -> float:
 def typical(op: RoutedMatmul) -> QuantizedMatmul:
     """A plain product with the rows of all chosen experts, and tokens enough for most of them."""
     mean = _sharing(op)
-    m = 1 if mean < _LEAST_SHARING else int(mean) if mean < 8 else ceil(mean + sqrt(mean))
+    m = 1 if mean < _LEAST_SHARING else int(mean) if mean < 9 else ceil(mean + sqrt(mean))
     n = op.w.n * (op.m * op.slots if m == 1 else round(_chosen(op)))
     w = op.w._replace(n=n, slabs=(n,), banks=())
     return QuantizedMatmul(m, w, op.x, op.y, precision=op.precision, prologue=op.prologue)
@@ -48,10 +52,32 @@ def ranking(op: RoutedMatmul, caps: Caps) -> dict[str, str]:
 def candidates(name: str, op: RoutedMatmul, caps: Caps) -> Iterator[Choice]:
     if (best := _on_fragments(op, caps)) and best.name == name:
         yield Choice(best)
-    plain = typical(op)
-    if name == "matvec" and plain.m == 1 and _may_sum(op):
-        yield Choice(MatVec(1, 16, rows=2, k_groups=op.slots * max(8 // op.slots, 1)))
-    yield from quantized_rules.CANDIDATES[name](plain, caps)
+    yield from (Choice(it) for it in _off_matrices(op, caps) if it.name == name)
+    yield from quantized_rules.CANDIDATES[name](typical(op), caps)
+
+
+def _k_tiles(op: RoutedMatmul) -> int:
+    return max(k_tile_count(FORMATS[op.w.format], op.w.k, 4), 1)
+
+
+def _off_matrices(op: RoutedMatmul, caps: Caps) -> Iterator[Kernel]:
+    """Many experts give so many rows that a workgroup can take more of them, and less of K."""
+    mean, m = _sharing(op), typical(op).m
+    if m == 1 and _may_sum(op):
+        yield MatVec(1, 16, rows=2, k_groups=op.slots * max(8 // op.slots, 1))
+    if caps.kind == "cpu":  # whose driver takes long to compile the larger ones
+        return
+    is_busy, is_long = typical(op).w.n > 256 * processors(caps), _k_tiles(op) >= 8
+    groups = 1 + is_long if is_busy else 4
+    if m == 1:
+        yield OnePassInt8(1, 64 // groups, rows=2, k_groups=groups)
+        yield MatVecInt8(1, 64 // groups, rows=2, k_groups=groups)
+        if is_long and caps.traits.timed:  # elsewhere four rows may spill
+            yield MatVec(1, 32, rows=4, k_groups=4 if is_busy else 8)
+    elif m <= 8 and is_busy:
+        yield MatVecInt8(2, 64, rows=2, k_groups=1) if m < 6 else MatVecInt8(4, 64, 4, 2)
+    elif 24 <= mean <= 40:
+        yield from (kind(40, 128, 10, 4) for kind in (PackedInt8, PackedF16))
 
 
 def _may_sum(op: RoutedMatmul) -> bool:
@@ -64,7 +90,7 @@ def _on_fragments(op: RoutedMatmul, caps: Caps) -> Kernel | None:
     mean, count = _sharing(op), processors(caps)
     if not quantized_rules.decodes_on_matrices(caps) or mean > 128:
         return None
-    k_tiles = k_tile_count(FORMATS[op.w.format], op.w.k, 4)
+    k_tiles = _k_tiles(op)
     repeated = _WEIGHT * (op.m * op.slots - _chosen(op)) * op.w.n * op.w.k / count
     if repeated < _DISPATCH * (1 + op.routing.summed):
         return _pair_by_pair(op, caps, k_tiles)
@@ -80,8 +106,10 @@ def _pair_by_pair(op: RoutedMatmul, caps: Caps, k_tiles: int) -> Kernel:
     rows = op.m * op.w.n / processors(caps)  # of one slot, for each multiprocessor
     if _may_sum(op):
         block_n = 16 if rows <= 40 else 32 if rows <= 80 else 64
-        each = min(max((24 if rows <= 16 else 8) // op.slots, 1), max(k_tiles, 1))
+        each = min(max((24 if rows <= 16 else 8) // op.slots, 1), k_tiles)
         return fragment_config("one_pass", (1, block_n, 8, op.slots * each), caps)
     rows *= op.slots
-    groups = min(8 if rows <= 128 else 4, max(k_tiles, 1))
-    return fragment_config("one_pass", (1, 32 if rows > 64 else 16, 8, groups), caps)
+    groups = 8 if rows <= 96 else 4
+    # Where it can be done, all workgroups are resident at once, even at 128 registers a lane.
+    block_n = next((it for it in (16, 32, 48) if rows * groups <= 16 * it), 32)
+    return fragment_config("one_pass", (1, block_n, 8, min(groups, k_tiles)), caps)
