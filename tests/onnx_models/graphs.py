@@ -36,8 +36,8 @@ def agrees(data, feeds, device="sim:minimal", precision=None):
         for got, want in zip(session.run(None, feeds), wanted, strict=True):
             assert (got.dtype, got.shape) == (want.dtype, want.shape)
             np.testing.assert_allclose(got, want, 0, bound * np.abs(want * 1.0).max(initial=0))
-    ((recorded, _),) = session._recordings.values()
-    return [step.kind for step in recorded.steps]
+    (traced,) = session._recordings.values()
+    return [step.kind for stage in traced.stages for step in stage.executable.steps]
 
 
 def encoder():

@@ -74,8 +74,8 @@ def test_a_quotient_before_a_softmax_is_an_alpha():
     data = model("(float[2, 2] x) => (bool[2, 2] y)", body, divisor=8.0, half=0.5)
     session = InferenceSession(data, "sim:minimal")
     session.run(None, {"x": normal(2, 2)})
-    ((recorded, _),) = session._recordings.values()
-    assert recorded.steps[0].alpha == 1 / 8
+    (traced,) = session._recordings.values()
+    assert traced.stages[0].executable.steps[0].alpha == 1 / 8
 
 
 def test_a_whole_mean_is_exact():

@@ -61,7 +61,7 @@ def test_buffers_are_used_again():
     body = " ".join(f"x{i + 1} = Softmax(x{i})" for i in range(12))
     session = InferenceSession(model("(float[64] x0) => (float[64] x12)", body), "sim:minimal")
     session.run(None, {"x0": normal(64)})
-    assert [it.executable.nbytes for it in session._recordings.values()] == [3 * 64 * 4]
+    assert [it.nbytes for it in session._recordings.values()] == [3 * 64 * 4]
 
 
 @pytest.mark.parametrize("device", ["sim:minimal", "vulkan"])

@@ -201,19 +201,20 @@ def test_bad_arguments_are_refused(tmp_path):
 
 def test_all_that_is_lacking_is_named_at_once():
     body = """
-        a = Sin(x)  b = Sin(a)  c = Resize<mode="cubic">(b, , scales)  d = Cast<to=11>(c)
-        e = com.example.Odd(d)  f = Pow(n, n)  y = Reshape(e, f)
+        a = Det(x)  b = Det(a)  c = Resize<mode="quintic">(b, , scales)  d = Cast<to=11>(c)
+        e = com.example.Odd(d)  f = MatMul(n, n)  y = Reshape(e, f)
     """
-    data = model("(float[2] x, int64[2, 2] n) => (float[] y)", body, scales=np.float32([2]))
+    data = model(
+        "(float[2, 2, 2, 2, 2] x, int64[2, 2] n) => (float[] y)", body, scales=np.float32([2])
+    )
     with pytest.raises(ag.Error) as raised:
         InferenceSession(data, DEVICE)
     for words in (
-        "the operator Sin (at 'a' and 1 more)",
-        "Resize with mode=cubic",
+        "the operator Det (at 'a' and 1 more)",
+        "Resize with mode=quintic",
         "the type double",
         "com.example.Odd",
-        "Pow on int64",
-        "a shape that depends on the values of a tensor",
+        "MatMul on int64",
     ):
         assert words in str(raised.value)
 

@@ -13,6 +13,7 @@ from anygemm.core.ops import sample as sampling
 from anygemm.core.ops.attention import Attention, Causal, Contiguous, PassShape
 from anygemm.core.ops.delta_net import DeltaNet
 from anygemm.core.ops.elementwise import (
+    PLACES,
     REDUCTIONS,
     RESULT,
     Elementwise,
@@ -83,12 +84,12 @@ def elementwise(rng):
 
 
 def rowwise(rng):
-    kind = pick(rng, "softmax", "log_softmax", "norm", "rms", *REDUCTIONS)
+    kind = pick(rng, "softmax", "log_softmax", "norm", "rms", "cumprod", *REDUCTIONS)
     shape = shape_of(rng, pick(rng, *SIZES, 2049, 8192, 20000, 20001))
     dtypes = (I32,) if kind in ("sum", "max", "min") and not rng.integers(3) else ()
     x = spec(rng, shape, *dtypes)
     if kind in REDUCTIONS:
-        view, dtype = result(rng, (*shape[:-1], 1), *dtypes)
+        view, dtype = result(rng, (*shape[:-1], 1), *((I32,) if kind in PLACES else dtypes))
         return Rowwise(TensorSpec(view.broadcast(shape), dtype), (x,), kind, Read(0), Read(RESULT))
     scaled = Call("multiply", (Read(RESULT), Read(1)))
     return Rowwise(result(rng, shape), (x, spec(rng, shape)), kind, Read(0), scaled, 1e-5)

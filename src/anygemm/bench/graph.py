@@ -2,15 +2,18 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from anygemm.core.errors import ArgumentError
 from anygemm.core.op import Array
+from anygemm.graph.executable import Executable
 from anygemm.measure.timing import Stopwatch, is_gpu
 from anygemm.onnx import InferenceSession, NodeArg
-from anygemm.onnx.session import executable_of
+from anygemm.onnx.session import stages_of
+from anygemm.onnx.stops import Stop
 
 
 class StepTime(NamedTuple):
@@ -59,14 +62,29 @@ def time_graph(session: InferenceSession, feeds: Mapping[str, Array], profile: b
         return time.perf_counter() - start
 
     host_to_host()
-    executable = executable_of(session, feeds)
+    stages = stages_of(session, feeds)
     stopwatch = Stopwatch(is_gpu(session.device))
-    whole, on_device = stopwatch.medians([host_to_host, executable.time])
-    parts, steps = executable.profile(lambda step, _kernel: step), []
-    for step, part in parts.items() if profile else ():
-        (seconds,) = stopwatch.medians([part.time])
-        steps.append(
-            StepTime(step.labels, step.kind, step.out.view.shape, part.dispatches, seconds)
-        )
-    dispatches = sum(part.dispatches for part in parts.values())
-    return GraphTime(whole, on_device, dispatches, executable.nbytes, steps)
+    whole, *on_device = stopwatch.medians([host_to_host, *(it.executable.time for it in stages)])
+    steps, dispatches = [], 0
+    for executable, _, stop in stages:
+        parts = executable.profile(lambda step, _kernel: step)
+        dispatches += sum(part.dispatches for part in parts.values())
+        for step, part in parts.items() if profile else ():
+            (seconds,) = stopwatch.medians([part.time])
+            steps.append(
+                StepTime(step.labels, step.kind, step.out.view.shape, part.dispatches, seconds)
+            )
+        if stop and profile:
+            executable.time()  # a step that ran alone may have left other numbers
+            (seconds,) = stopwatch.medians([partial(_reading_time, executable, stop)])
+            numbers = sum(executable.read(name).size for name in stop.names)
+            steps.append(StepTime([stop.node], "stop", (numbers,), 0, seconds))
+    nbytes = sum(it.executable.nbytes for it in stages)
+    return GraphTime(whole, sum(on_device), dispatches, nbytes, steps)
+
+
+def _reading_time(executable: Executable, stop: Stop) -> float:
+    start = time.perf_counter()
+    for name in stop.names:
+        executable.read(name)
+    return time.perf_counter() - start

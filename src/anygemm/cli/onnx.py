@@ -69,11 +69,12 @@ def tunable_ops(
     file: str, inputs: Sequence[str], dims: Sequence[str], device: Device, precision: str | None
 ) -> list[Op]:
     """The model's distinct ops that have a choice of kernel, in the order in which they run."""
-    from anygemm.onnx.session import InferenceSession, executable_of
+    from anygemm.onnx.session import InferenceSession, stages_of
 
     sizes = _parse_dims(dims)
     with InferenceSession(file, device, precision) as session:
-        ops = executable_of(session, _feeds(session, inputs, sizes)).ops
+        stages = stages_of(session, _feeds(session, inputs, sizes))
+        ops = [op for stage in stages for op in stage.executable.ops]
     if found := [op for op in dict.fromkeys(ops) if op.work and family_of(op).bucket(op)]:
         return found
     raise ArgumentError("The model has no product or convolution, so there is nothing to choose.")

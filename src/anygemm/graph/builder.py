@@ -9,7 +9,7 @@ import numpy as np
 
 from anygemm.core.caps import Caps
 from anygemm.core.op import F16, F32, I32, I64, Array, DType, Op, Shape, TensorSpec
-from anygemm.core.ops.elementwise import RowKind
+from anygemm.core.ops.elementwise import PLACES, SCANS, RowKind
 from anygemm.core.terms import Call, Number, Read, Term, parts, sources
 from anygemm.core.views import View
 from anygemm.graph import fusion
@@ -216,15 +216,16 @@ class Builder:
         return self.emit(step, x.dtype)
 
     def along_rows(self, how: RowKind, x: Value, axis: int, epsilon: float = 0.0) -> Lazy:
-        lazy, out = self.lazy(x), Placed.fresh(self.held(x.dtype, narrow=True), x.shape)
+        lazy, out = self.lazy(x), Placed.fresh(self.held(x.dtype, how not in SCANS), x.shape)
         return self.emit(RowsStep(out, how, axis, lazy.term, epsilon=epsilon), x.dtype, lazy.labels)
 
     def reduced(self, how: RowKind, x: Value) -> Value:
         """Over the last axis, which is dropped."""
-        rows, out = self.lazy(x), Placed.fresh(self.held(x.dtype), (*x.shape[:-1], 1))
+        dtype = I64 if how in PLACES else x.dtype
+        rows, out = self.lazy(x), Placed.fresh(self.held(dtype), (*x.shape[:-1], 1))
         step = RowsStep(out.viewed(out.view.broadcast(x.shape)), how, x.ndim - 1, rows.term)
-        self.emit(step, x.dtype, rows.labels)
-        return self.reshape(Lazy(out.view.shape, x.dtype, Read(out)), x.shape[:-1])
+        self.emit(step, dtype, rows.labels)
+        return self.reshape(Lazy(out.view.shape, dtype, Read(out)), x.shape[:-1])
 
     def rms_norm(self, x: Value, weight: Value, epsilon: float) -> Lazy:
         if isinstance(x, Lazy):

@@ -76,12 +76,12 @@ class Executable:
     ) -> dict[str, Array]:
         """Outputs come in the type in which they are held; `into` may take their first bytes."""
         self.start(feeds)
-        return {
-            name: self._read(it, into.get(name) if into else None)
-            if isinstance(it, Placed)
-            else it.copy()
-            for name, it in self._outputs.items()
-        }
+        return {name: self.read(name, into.get(name) if into else None) for name in self._outputs}
+
+    def read(self, name: str, into: Array | None = None) -> Array:
+        """One output of the last run."""
+        output = self._outputs[name]
+        return self._read(output, into) if isinstance(output, Placed) else output.copy()
 
     def start(self, feeds: Mapping[str, Array | BaseTensor]) -> None:
         """Run without waiting, and leave the outputs on the device."""

@@ -132,9 +132,13 @@ def owner(array: Array) -> Array:
     return array
 
 
+def fits_i32(array: Array) -> bool:
+    return not array.size or bool(-(2**31) <= array.min() <= array.max() < 2**31)
+
+
 def narrowed(array: Array, dtype: DType) -> Array:
     """As the device holds it."""
-    if array.dtype == I64 and array.size and not -(2**31) <= array.min() <= array.max() < 2**31:
+    if array.dtype == I64 and not fits_i32(array):
         raise ValueError(
             f"integers from {array.min()} to {array.max()} pass the range of int32, in which the "
             "device holds them"

@@ -1,6 +1,6 @@
 """Checking what is fed against what the model declares."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,16 +17,16 @@ _MOST_STEERING = 64  # elements of an input that decides shapes; more would be t
 
 
 def checked(
-    feeds: Mapping[str, Any], inputs: Sequence[NodeArg], steering: Collection[str], engine: Engine
+    feeds: Mapping[str, Any], inputs: Sequence[NodeArg], engine: Engine
 ) -> dict[str, Array | BaseTensor]:
     names = [it.name for it in inputs]
     if not isinstance(feeds, Mapping) or set(feeds) != set(names):
         given = list(feeds) if isinstance(feeds, Mapping) else f"a {type(feeds).__name__}"
         raise ArgumentError(f"The model takes a dict of the inputs {names}, and was given {given}.")
-    return {it.name: _checked(feeds[it.name], it, it.name in steering, engine) for it in inputs}
+    return {it.name: _checked(feeds[it.name], it, engine) for it in inputs}
 
 
-def _checked(given: Any, declared: NodeArg, steers: bool, engine: Engine) -> Array | BaseTensor:
+def _checked(given: Any, declared: NodeArg, engine: Engine) -> Array | BaseTensor:
     what, dtype = f"The input {declared.name!r}", declared.dtype
     feed = given if isinstance(given, BaseTensor) else real_array(given, what)
     if isinstance(feed, BaseTensor):
@@ -54,12 +54,12 @@ def _checked(given: Any, declared: NodeArg, steers: bool, engine: Engine) -> Arr
         )
     ):
         raise ArgumentError(f"{what} must have shape {declared.shape}, not {list(feed.shape)}.")
-    if steers and (isinstance(feed, BaseTensor) or feed.size > _MOST_STEERING):
-        raise ArgumentError(
-            f"{what} decides a shape in the model, so the host must read it. Pass it as a NumPy "
-            f"array of at most {_MOST_STEERING} numbers."
-        )
     return feed
+
+
+def steers(feed: Array | BaseTensor) -> bool:
+    """Whether the host may work out shapes from it. Any other feed goes to the device first."""
+    return not isinstance(feed, BaseTensor) and feed.size <= _MOST_STEERING
 
 
 def require_indices(feeds: Mapping[str, Array | BaseTensor], bounds: Mapping[str, int]) -> None:

@@ -8,6 +8,8 @@ from anygemm.graph.values import owner
 MOST_NODES = 100_000  # the largest exports have some tens of thousands
 MOST_AXES = 16
 MOST_ELEMENTS = 1 << 32  # in one value
+MOST_READ = 1024  # numbers of one value, at a stop
+MOST_TURNS = 1024  # branches and stops in one run
 MOST_POOL_TAPS = 1 << 16  # in a window that is larger than the image
 
 _SPARE_HOST_BYTES = 1 << 30

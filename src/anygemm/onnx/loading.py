@@ -14,10 +14,11 @@ from anygemm.core.errors import (
     MissingExtraError,
 )
 from anygemm.core.op import Array
+from anygemm.onnx.branches import branches, inputs_of, unnest, walk
 from anygemm.onnx.graph import TYPES, Graph, Node, NodeArg
 from anygemm.onnx.limits import MOST_AXES, MOST_NODES
 from anygemm.onnx.storage import ExternalData, read_file
-from anygemm.onnx.support import NEWEST_OPSET, OLDEST_OPSET, Lacks, check_node, steering_inputs
+from anygemm.onnx.support import NEWEST_OPSET, OLDEST_OPSET, Lacks, check_node
 
 try:
     import onnx
@@ -60,8 +61,9 @@ def _graph(model: Any, title: str, external: ExternalData) -> Graph:
     opset = next((it.version for it in model.opset_import if it.domain in _STANDARD), 0)
     if not source.output or not model.opset_import:
         raise ValueError("it has no outputs or no opset")
-    if len(source.node) > MOST_NODES:
-        raise ValueError(f"it has {len(source.node):,} nodes, above the limit of {MOST_NODES:,}")
+    if (count := sum(1 for _ in walk(source))) > MOST_NODES:
+        raise ValueError(f"it has {count:,} nodes, above the limit of {MOST_NODES:,}")
+    unnest(source)
     if opset and opset > NEWEST_OPSET:
         lacks.add(f"opset {opset} (the newest is {NEWEST_OPSET})")
         opset = NEWEST_OPSET
@@ -72,11 +74,12 @@ def _graph(model: Any, title: str, external: ExternalData) -> Graph:
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset or OLDEST_OPSET}
 
     types, nodes = _types(model), []
-    for proto in source.node:
+    for proto in walk(source):
         name = proto.name or next(iter(proto.output), "")
         operator = proto.op_type if proto.domain in _STANDARD else f"{proto.domain}.{proto.op_type}"
-        attributes = {it.name: _attribute(it, external) for it in proto.attribute}
-        node = Node(operator, name, tuple(proto.input), tuple(proto.output), attributes, opset)
+        listed = () if branches(proto) else proto.attribute
+        attributes = {it.name: _attribute(it, external) for it in listed}
+        node = Node(operator, name, inputs_of(proto), tuple(proto.output), attributes, opset)
         if not check_node(node, types, lacks):
             continue
         nodes.append(node)
@@ -86,7 +89,7 @@ def _graph(model: Any, title: str, external: ExternalData) -> Graph:
             continue
         if _is_outdated(node):
             lacks.add(f"{node.operator} of opset {opset} (the oldest is {OLDEST_OPSET})", name)
-        elif node.operator != "Constant":  # the checker would go looking for external data
+        elif operator not in ("Constant", "If"):  # the checker would look for external data
             proto.domain = ""
             onnx.checker.check_node(proto, context)
         _require_inputs(node)
@@ -94,7 +97,6 @@ def _graph(model: Any, title: str, external: ExternalData) -> Graph:
     inputs = [_described(it, types, lacks) for it in source.input if it.name not in constants]
     outputs = [_described(it, types, lacks) for it in source.output]
     graph = Graph(nodes, constants, inputs, outputs)
-    steering_inputs(graph, lacks)
     lacks.refuse(title)
     _require_order(graph)
     return graph
@@ -137,11 +139,14 @@ def _types(model: Any) -> dict[str, tuple[int, str]]:
     versions = [it.version for it in model.opset_import if it.domain in _STANDARD]
     opsets = [helper.make_opsetid("", min([*versions, onnx.defs.onnx_opset_version()]))]
     opsets += [
-        helper.make_opsetid(it, 1) for it in {node.domain for node in source.node} - {*_STANDARD}
+        helper.make_opsetid(it, 1) for it in {node.domain for node in walk(source)} - {*_STANDARD}
     ]
     inferred = onnx.shape_inference.infer_shapes(helper.make_model(outline, opset_imports=opsets))
     types = {}
-    for value in (*inferred.graph.input, *inferred.graph.value_info, *inferred.graph.output):
+    graphs = [*(it for node in walk(inferred.graph) for it in branches(node)), inferred.graph]
+    for value in (
+        it for graph in graphs for it in (*graph.input, *graph.value_info, *graph.output)
+    ):
         if number := value.type.tensor_type.elem_type:
             types[value.name] = number, onnx.TensorProto.DataType.Name(number).lower()
         elif (kind := value.type.WhichOneof("value")) not in (None, "tensor_type"):

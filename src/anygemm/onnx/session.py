@@ -12,15 +12,15 @@ import numpy as np
 
 from anygemm.core.errors import ArgumentError, OutOfMemoryError, warn_caller
 from anygemm.core.op import Array, Shape
-from anygemm.graph.executable import Executable
 from anygemm.graph.memory import Workspace
 from anygemm.measure.calibration import calibrate_once
-from anygemm.onnx.feeds import checked, require_indices
+from anygemm.onnx.feeds import checked, steers
 from anygemm.onnx.graph import Graph, NodeArg
 from anygemm.onnx.loading import load
 from anygemm.onnx.rewrites import rewritten
-from anygemm.onnx.support import Lacks, steering_inputs
-from anygemm.onnx.tracing import Traced, trace
+from anygemm.onnx.stops import Stage, Traced
+from anygemm.onnx.support import steering_inputs
+from anygemm.onnx.tracing import trace
 from anygemm.runtime import discovery
 from anygemm.runtime.device import Device
 from anygemm.runtime.internals import engine_of
@@ -80,7 +80,7 @@ class InferenceSession(Reopens):
         source = path_or_bytes
         self._source = source if isinstance(source, bytes) else str(Path(source).absolute())
         self._digest = _digest(graph)
-        self._steering = steering_inputs(graph, Lacks())
+        self._steering = steering_inputs(graph)
         self._graph, self._precision = rewritten(graph), precision or "f32"
         self._device, self._lock = discovery.device(device), threading.Lock()
         calibrate_once(self._device)
@@ -104,8 +104,8 @@ class InferenceSession(Reopens):
         """
         outputs = self._chosen(output_names)
         with self._lock:
-            executable, feeds = self._prepared(outputs, input_feed)
-            results = executable.run(feeds)
+            traced, feeds = self._prepared(outputs, input_feed)
+            results = traced.last(feeds).run(feeds)
         for name, result in results.items() if self._precision == "f16" else ():
             if not _is_finite(result):
                 warn_caller(
@@ -149,7 +149,7 @@ class InferenceSession(Reopens):
 
     def _prepared(
         self, outputs: Sequence[NodeArg], given: Mapping[str, Any]
-    ) -> tuple[Executable, dict[str, Array | BaseTensor]]:
+    ) -> tuple[Traced, dict[str, Array | BaseTensor]]:
         engine = engine_of(self._device)
         engine.refuse_while_recording("Running a model")
         if (
@@ -157,24 +157,23 @@ class InferenceSession(Reopens):
         ):  # closed, and opened again
             self._recordings.clear()
             self._workspace = Workspace(engine, self._graph.constants.values())
-        feeds = checked(given, self._graph.inputs, self._steering, engine)
+        feeds = checked(given, self._graph.inputs, engine)
         names = tuple(it.name for it in outputs)
-        steering = {name: np.array(feeds[name]) for name in self._steering}
+        steering = {name: np.array(feeds[name]) for name in self._steering if steers(feeds[name])}
         shapes = {name: feed.shape for name, feed in feeds.items()}
-        key = names, *shapes.values(), *(array.tobytes() for array in steering.values())
+        key = names, *shapes.values(), *((name, it.tobytes()) for name, it in steering.items())
         recorded = self._recordings.pop(key, None)
         if recorded is None:
             recorded = self._record(names, {**shapes, **steering}, self._workspace)
         self._recordings[key] = recorded
-        require_indices(feeds, recorded.index_bounds)
-        return recorded.executable, feeds
+        return recorded, feeds
 
     def _record(
         self, outputs: Sequence[str], feeds: Mapping[str, Shape | Array], workspace: Workspace
     ) -> Traced:
         kept = self._recordings
         while len(kept) >= _MOST_RECORDINGS or (
-            sum(it.executable.nbytes for it in kept.values()) > _MOST_IDLE_BYTES
+            sum(it.nbytes for it in kept.values()) > _MOST_IDLE_BYTES
         ):
             del kept[next(iter(kept))]
         try:
@@ -186,6 +185,8 @@ class InferenceSession(Reopens):
         return trace(self._graph, outputs, feeds, workspace, self._precision)
 
 
-def executable_of(session: InferenceSession, feeds: Mapping[str, Any]) -> Executable:
+def stages_of(session: InferenceSession, feeds: Mapping[str, Any]) -> list[Stage]:
     """What `run` replays for all outputs."""
-    return session._prepared(session.get_outputs(), feeds)[0]  # noqa: SLF001
+    traced, checked_feeds = session._prepared(session.get_outputs(), feeds)  # noqa: SLF001
+    traced.last(checked_feeds)
+    return traced.stages

@@ -58,20 +58,13 @@ def check_node(node: Node, types: Mapping[str, tuple[int, str]], lacks: Lacks) -
     return True
 
 
-def steering_inputs(graph: Graph, lacks: Lacks) -> set[str]:
-    """The inputs whose values decide shapes, and which the host must therefore read."""
+def steering_inputs(graph: Graph) -> set[str]:
+    """The small inputs from which the host can work out shapes, which saves a stop."""
     on_host: set[str] = set()
     for node in reversed(graph.nodes):
-        operator = OPERATORS.get(node.operator)
-        if operator is None:
-            continue
+        operator = OPERATORS[node.operator]
         on_host.update(name for at, name in enumerate(node.inputs) if at in operator.on_host)
         on_host.discard("")
-        if on_host.intersection(node.outputs) and operator.reads_values:
+        if on_host.intersection(node.outputs) and operator.reads_values and operator.folds:
             on_host.update(node.inputs)
-            if not operator.folds:
-                lacks.add(f"a shape that is computed by {node.operator}", node.name)
-    for described in graph.inputs:
-        if described.name in on_host and len(described.shape or ()) > 1:
-            lacks.add("a shape that depends on the values of a tensor", described.name)
-    return on_host.intersection(it.name for it in graph.inputs)
+    return on_host.intersection(it.name for it in graph.inputs if len(it.shape or ()) <= 1)

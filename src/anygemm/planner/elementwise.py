@@ -14,6 +14,7 @@ from anygemm.core.op import BOOL, F16, F32, I8, I32, U8, DType, TensorSpec
 from anygemm.core.ops.elementwise import (
     ELEMENT_WORK,
     REDUCTIONS,
+    SCANS,
     Elementwise,
     Gather,
     Pool,
@@ -82,12 +83,13 @@ def plan_rows(op: Rowwise, caps: Caps) -> Iterator[Dispatch]:
     for piece in _pieces(specs, merged([it.view for it in specs], kept=1), 1, caps):
         *rows, length = sizes = piece[0].view.shape
         width = 4 if any(map(_is_wide, piece[1:] if kind in REDUCTIONS else piece[:1])) else 1
+        width = 1 if kind in SCANS else width
         team = min(1 << (-(-length // (width * _USUAL_TURNS)) - 1).bit_length(), INVOCATIONS)
         if length <= _MOST_TURNS and all(it.view.strides[-1] != 1 for it in piece[1:]):
             team = 1  # neighbours in memory are then in neighbouring rows
         turns = -(-length // (width * team))
         output, *inputs = (_access(operand, width) for operand in piece)
-        held = turns if turns <= _MOST_TURNS and kind not in REDUCTIONS else None
+        held = turns if turns <= _MOST_TURNS and kind not in (*REDUCTIONS, *SCANS) else None
         shader = RowsKernel(
             kind, *terms, tuple(inputs), output, len(sizes), width, team, held, _halves(caps)
         )

@@ -15,8 +15,14 @@ ELEMENT_WORK = 16  # multiply-adds that take as long as reading an element
 _FEW_WORKGROUPS = 600  # elements
 _LONG_ROW = 8193  # from here on, no row is held in registers and all share a shader
 
-RowKind = Literal["softmax", "log_softmax", "norm", "rms", "sum", "mean", "max", "min"]
-REDUCTIONS = ("sum", "mean", "max", "min")
+RowKind = Literal[
+    "softmax", "log_softmax", "norm", "rms", "cumsum", "cumprod",
+    "sum", "mean", "max", "min", "prod", "argmax", "argmin",
+]  # fmt: skip
+PLACES = ("argmax", "argmin")
+"""The reductions that give an int32: the place of the first NaN, or else of the first extreme."""
+REDUCTIONS = ("sum", "mean", "max", "min", "prod", *PLACES)
+SCANS = ("cumsum", "cumprod")
 RESULT = "result"
 """The source by which the formula `after` reads the row's result."""
 
@@ -116,6 +122,8 @@ class Rowwise(StridedOp):
         x = self._evaluated(self.before, arrays)
         if self.kind in REDUCTIONS:
             x = getattr(x, self.kind)(-1, keepdims=True)
+        elif self.kind in SCANS:
+            x = getattr(x, self.kind)(-1)
         elif self.kind in ("norm", "rms"):
             x = x - x.mean(-1, keepdims=True) if self.kind == "norm" else x
             x = x / np.sqrt(np.square(x).mean(-1, keepdims=True) + self.epsilon)

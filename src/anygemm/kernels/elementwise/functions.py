@@ -19,7 +19,7 @@ def from_bits(bits: int) -> Value:
     return typed(bits, u32).bitcast(f32)
 
 
-def _is_nan(x: Value) -> Value:
+def is_nan(x: Value) -> Value:
     return x.bitcast(u32) & 0x7FFFFFFF > INFINITY  # a driver may take x != x to be false
 
 
@@ -37,11 +37,11 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 def larger(a: Value, b: Value) -> Value:
     """Keeps a NaN, which the device's own maximum drops."""
-    return select((a < b) | _is_nan(b) if a.type.is_float else a < b, b, a)
+    return select((a < b) | is_nan(b) if a.type.is_float else a < b, b, a)
 
 
 def smaller(a: Value, b: Value) -> Value:
-    return select((b < a) | _is_nan(b) if a.type.is_float else b < a, b, a)
+    return select((b < a) | is_nan(b) if a.type.is_float else b < a, b, a)
 
 
 def _abs(x: Value) -> Value:
@@ -77,7 +77,7 @@ def _to_integer(x: Value) -> Value:
         return x.to(i32)
     fits = x.bitcast(u32) & 0x7FFFFFFF < 0x4F000000  # the bits of 2³¹
     limit = x.bitcast(i32) >> 31 ^ 0x7FFFFFFF
-    return select(fits, select(fits, x, 0.0).to(i32), select(_is_nan(x), 0, limit))
+    return select(fits, select(fits, x, 0.0).to(i32), select(is_nan(x), 0, limit))
 
 
 def _to_byte(x: Value, least: int) -> Value:
@@ -207,8 +207,8 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "less_equal": lambda a, b: _truth(a <= b),
     "greater": lambda a, b: _truth(a > b),
     "greater_equal": lambda a, b: _truth(a >= b),
-    "is_nan": lambda x: _truth(_is_nan(x)),
-    "nan_to_zero": lambda x: select(_is_nan(x), 0.0, x),
+    "is_nan": lambda x: _truth(is_nan(x)),
+    "nan_to_zero": lambda x: select(is_nan(x), 0.0, x),
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,

@@ -1,4 +1,4 @@
-"""`rows`: softmax, a norm or a reduction along the last axis, in f32, between two formulas.
+"""`rows`: softmax, a norm, a scan or a reduction along the last axis, between two formulas.
 
 A team of invocations takes each row and holds it in registers, so that it is read once. A row too
 long for that is read again for each pass.
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
-from anygemm.core.ops.elementwise import REDUCTIONS, RESULT, RowKind
+from anygemm.core.ops.elementwise import PLACES, REDUCTIONS, RESULT, SCANS, RowKind
 from anygemm.core.terms import Read, Term, sources
 from anygemm.kernels.elementwise.access import (
     INVOCATIONS,
@@ -23,6 +23,7 @@ from anygemm.kernels.elementwise.elementwise import Formulas
 from anygemm.kernels.elementwise.functions import (
     INFINITY,
     from_bits,
+    is_nan,
     larger,
     log_of_one_plus,
     smaller,
@@ -49,6 +50,7 @@ _FAN_IN = 16  # the most numbers that one invocation gathers from its team
 _MOST_EARLY = 16  # loads held for the formula `after`; more would cost too many registers
 _JOINS: dict[str, Callable[[Value, Value], Value]] = {
     "sum": operator.add,
+    "prod": operator.mul,
     "max": larger,
     "min": smaller,
 }
@@ -75,6 +77,10 @@ class RowsKernel:
             length = b.param("length").to(f32)
             if self.kind == "mean":
                 row.write_one(row.joined("sum") / length)  # 41 × (1 / 41) falls short of 1
+            elif self.kind in PLACES:
+                row.write_one(row.place_of(row.joined(self.kind.removeprefix("arg"))))
+            elif self.kind in SCANS:
+                row.scan(self.kind.removeprefix("cum"))
             elif self.kind in REDUCTIONS:
                 row.write_one(row.joined(self.kind))
             elif self.kind == "norm":
@@ -134,14 +140,50 @@ class _Row:
                 use(column, self._read(column))
 
     def joined(self, how: str, change: Change = lambda x: x) -> Value:
-        """The sum, maximum or minimum over the whole row, in every member of the team."""
+        """The sum, product, maximum or minimum over the whole row, in every member of the team."""
         total, join = Var(self._neutral(how)), _JOINS[how]
 
         def add(_column: Value, values: list[Value]) -> None:
             total.value = join(total.value, reduce(join, map(change, values)))
 
         self._visit(add)
-        b, result, spacing = self._b, total.value, 1
+        return self._gathered(total.value, join)
+
+    def place_of(self, extreme: Value) -> Value:
+        """The first column that holds it. It is NaN if any is."""
+        first = Var(self._length - 1)
+
+        def look(column: Value, values: list[Value]) -> None:
+            for i, x in enumerate(values):
+                found = x.eq(extreme)
+                if x.type.is_float:  # a driver may take any number to equal NaN
+                    found = found & (extreme.bitcast(u32) << 1 <= INFINITY << 1) | is_nan(x)
+                first.value = select(found, minimum(first.value, column + i), first.value)
+
+        self._visit(look)
+        return self._gathered(first.value, minimum)
+
+    def scan(self, how: str) -> None:
+        """Each member takes a stretch of the row, and starts from the totals of those before."""
+        b, team, join = self._b, self._spec.team, _JOINS[how]
+        each = (self._length + team - 1) // team
+        start = minimum(self._member * each, self._length)
+        stop, total = minimum(start + each, self._length), Var(self._neutral(how))
+        with loop(start, stop) as column:
+            total.value = join(total.value, self._read(column)[0])
+        totals = b.shared("totals", total.value.type, INVOCATIONS)
+        totals[b.invocation] = total.value
+        barrier()
+        total.value = self._neutral(how)
+        with loop(b.invocation - self._member, b.invocation) as earlier:
+            total.value = join(total.value, totals[earlier])
+        with when(self._exists), loop(start, stop) as column:
+            total.value = join(total.value, self._read(column)[0])
+            results = self._formulas.at(self._spec.after, column, 1, {RESULT: [total.value]})
+            self._y.write(self._start, column, results)
+
+    def _gathered(self, result: Value, join: Callable[[Value, Value], Value]) -> Value:
+        b, spacing = self._b, 1
         while spacing < self._spec.team:
             count = min(self._spec.team // spacing, _FAN_IN)
             shared = b.shared(f"gathered{len(b.program.shared)}", result.type, INVOCATIONS)
@@ -153,9 +195,12 @@ class _Row:
         return result
 
     def _neutral(self, how: str) -> Value:
-        if self._spec.output.dtype in ("f32", "f16"):
-            return from_bits({"sum": 0, "max": INFINITY | 1 << 31, "min": INFINITY}[how])
-        return typed({"sum": 0, "max": 1 << 31, "min": (1 << 31) - 1}[how], u32).bitcast(i32)
+        kind = (self._held[0][1] if self._held else self._read(typed(0, u32)))[0].type
+        if how in ("sum", "prod"):
+            return typed(int(how == "prod"), kind)
+        if kind.is_float:
+            return from_bits(INFINITY | 1 << 31 if how == "max" else INFINITY)
+        return typed(1 << 31 if how == "max" else (1 << 31) - 1, u32).bitcast(i32)
 
     def write(self, change: Change) -> None:
         early = iter(self._early)

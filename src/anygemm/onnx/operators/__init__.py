@@ -21,8 +21,12 @@ OPERATORS: dict[str, Operator] = {
 FUSED: dict[str, Operator] = {
     "anygemm.Silu": Operator(lambda g, node, x: g.elementwise("silu", x)),
     "anygemm.NanToZero": Operator(lambda g, node, x: g.elementwise("nan_to_zero", x)),
+    "anygemm.First": Operator(
+        lambda g, node, x, count: g.slice(x, node.get("axis") % x.ndim, slice(count.item())),
+        on_host=[1],
+    ),
     "anygemm.Normalize": Operator(
         lambda g, node, x: g.along_rows("norm", x, x.ndim - 1, node.get("epsilon"))
     ),
 }
-"""Those that only `rewrites` makes."""
+"""Those that only `rewrites` and `tracing` make."""

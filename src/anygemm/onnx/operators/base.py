@@ -9,6 +9,9 @@ import numpy as np
 
 from anygemm.graph.values import Lazy, Value
 
+RUN_NUMBER = "\0run"
+"""An input that counts the runs, so that random numbers are new in each."""
+
 Allowed = Callable[[Any], bool] | None
 """Which values of an attribute are supported; None for all."""
 
@@ -21,11 +24,13 @@ class Operator:
     kinds: str = "fib"
     """Of its first input: floats, integers, bool."""
     on_host: Collection[int] = ()
-    """The inputs that it needs as arrays while it is traced."""
+    """The inputs that it needs as arrays. One that is on the device costs a stop."""
     folds: bool = False
     """Given arrays, it gives arrays, and so may be part of the arithmetic on shapes."""
     outputs: int | None = 1
     reads_values: bool = True
+    counts_along: int | None = None
+    """If its size on this axis depends on data: it gives a padded result, and the true size."""
 
 
 def any_value(*names: str) -> dict[str, Allowed]:

@@ -39,7 +39,12 @@ def _range(g: Builder, node: Node, start: Array, limit: Array, delta: Array) -> 
     return np.asarray(start.item() + np.arange(count) * delta.item(), start.dtype)
 
 
+def _if(g: Builder, node: Node, *values: Value) -> Value:
+    raise AssertionError("tracing puts the branch that is taken in its place")
+
+
 OPERATORS = {
+    "If": Operator(_if, kinds="b", on_host=[0], folds=True, outputs=None),
     "Constant": Operator(
         lambda g, node: constant_value(node), any_value("value", *_LITERALS), folds=True
     ),
