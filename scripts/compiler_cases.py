@@ -21,6 +21,8 @@ from anygemm.core.ops.attention import (
 )
 from anygemm.core.ops.delta_net import state_spec
 from anygemm.core.ops.elementwise import Pool, Slide
+from anygemm.core.op import I8, I32, U8
+from anygemm.core.ops.integer_matmul import IntegerMatmul
 from anygemm.core.ops.sample import Draw
 from anygemm.core.views import View
 from anygemm.formats import FORMATS
@@ -106,6 +108,11 @@ def pool(device: ag.Device) -> None:
     engine_of(device).plan(Pool(y, (x,), (Slide(3, 2, 1, 1, 1),) * 2, False, False))
 
 
+def integer_product(device: ag.Device) -> None:
+    x, w = (TensorSpec(View.contiguous((1, 512, 384)), it) for it in (U8, I8))
+    engine_of(device).plan(IntegerMatmul(TensorSpec(View.contiguous((1, 512, 512)), I32), (x, w)))
+
+
 def delta_net(device: ag.Device) -> None:
     """Qwen3.5-9B's: a prompt beside single tokens, and a step."""
     for shape in (PassShape(512, 2, 4, 0), PassShape(8, 0, 8, 0)):
@@ -152,6 +159,7 @@ def cases() -> dict[str, Case]:
         own = partial(attention, heads=4096 // size, kv_heads=1024 // size, size=size)
         found[f"attention {size} {format}"] = partial(own, format=format)
     found["pool"] = pool
+    found["integer product"] = integer_product
     found["delta-net"] = delta_net
     for m in (1, 8, 32, 128):
         found[f"experts M={m}"] = partial(experts, m=m)

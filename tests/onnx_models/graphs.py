@@ -13,7 +13,7 @@ def normal(*shape, scale=1.0):
 
 
 def model(signature, body, opset=18, **constants):
-    header = f'<ir_version: 9, opset_import: ["" : {opset}]>'
+    header = f'<ir_version: 9, opset_import: ["" : {opset}, "com.microsoft" : 1]>'
     parsed = onnx.parser.parse_model(f"{header} graph {signature} {{ {body} }}")
     for name, value in constants.items():
         array = np.asarray(value, np.float32 if isinstance(value, float) else None)

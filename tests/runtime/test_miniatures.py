@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from anygemm.core.functions import FUNCTIONS
-from anygemm.core.op import BOOL, F16, F32, I32, TensorSpec
+from anygemm.core.op import BOOL, F16, F32, I8, I32, U8, TensorSpec
 from anygemm.core.ops import sample as sampling
 from anygemm.core.ops.attention import Attention, Causal, Contiguous, PassShape
 from anygemm.core.ops.delta_net import DeltaNet
@@ -23,6 +23,7 @@ from anygemm.core.ops.elementwise import (
     Slide,
 )
 from anygemm.core.ops.embedding import Embedding
+from anygemm.core.ops.integer_matmul import IntegerMatmul
 from anygemm.core.ops.matmul import (
     Convolution,
     Dense,
@@ -166,7 +167,14 @@ def sample(rng):
     return sampling.Sample(logits, 3, 3 * sampling.HEADER)
 
 
+def integer(rng):
+    m, n, k = pick(rng, 1, 9, 100), pick(rng, 5, 70), pick(rng, 16, 96)
+    x, w = (TensorSpec(View.contiguous((2, it, k)), pick(rng, I8, U8)) for it in (m, n))
+    return IntegerMatmul(TensorSpec(View.contiguous((2, m, n)), I32), (x, w))
+
+
 DRAWS = {
+    IntegerMatmul: integer,
     DeltaNet: delta_net,
     sampling.Sample: sample,
     Attention: attention,

@@ -49,7 +49,7 @@ class Run:
 
 
 class Format(ABC):
-    """A GGUF tensor type."""
+    """A tensor type of GGUF, or of ONNX."""
 
     name: str
     fields: tuple[Field, ...]
@@ -83,6 +83,12 @@ class Format(ABC):
     def row_bytes(self, k: int) -> int:
         """The size of a row in a file."""
         return k * self.element_bytes if self.element_bytes else self.blocks(k) * self.block_bytes
+
+    def values(self, raw: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """What rows decode to, on the host."""
+        import gguf  # slow to import
+
+        return gguf.dequantize(raw, gguf.GGMLQuantizationType[self.name])
 
     def scales(self, run: Run) -> Sequence[Scale]:
         """The scales of a run's groups, decoded once for all of its octets."""

@@ -1,6 +1,6 @@
 """Turns functions of values into steps, as late as it can, so that neighbours share one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from math import prod
@@ -39,7 +39,7 @@ from anygemm.planner.cutting import is_contiguous, reshaped
 from anygemm.planner.elementwise import most_inputs
 from anygemm.runtime.internals import stored_of
 from anygemm.runtime.pool import Allocation
-from anygemm.runtime.weight import Weight
+from anygemm.runtime.weight import Weight, uploaded
 
 MOST_FOLDED = 1 << 24  # elements; a small file could otherwise ask the host for any amount
 _MOST_PARTS = 64  # of one formula
@@ -63,6 +63,7 @@ class Builder:
         self.label = ""  # of the steps that follow
         self.index_bounds: dict[Storage, int] = {}  # for the inputs that are indices of a table
         self.inputs: dict[str, Placed] = {}
+        self.writers: dict[Storage, Step] = {}
         self._steps: list[Step] = []
 
     def input(self, name: str, shape: Shape, dtype: DType) -> Lazy:
@@ -75,6 +76,20 @@ class Builder:
         """A value that outlives runs, and that ops may write."""
         storage = Storage(spec.dtype, memory.nbytes // spec.dtype.itemsize, memory=memory)
         return Lazy(spec.view.shape, spec.dtype, Read(Placed(storage, spec.view)))
+
+    def derived(self, how: Hashable, array: Array, make: Callable[[], Array]) -> Array:
+        """Another form of a constant, which all executables share."""
+        assert isinstance(self._workspace, Workspace)
+        return self._workspace.made(how, [array], make)
+
+    def stored(
+        self, how: Hashable, arrays: Sequence[Array], make: Callable[[], tuple[Array, str, int]]
+    ) -> Weight:
+        """Constants as a weight, which all executables share. `make` gives rows, format and K."""
+        workspace = self._workspace
+        assert isinstance(workspace, Workspace)
+        assert workspace.device
+        return workspace.made(how, arrays, lambda: uploaded(*make(), workspace.device))
 
     def compile(self, outputs: Mapping[str, Value]) -> Executable:
         assert isinstance(self._workspace, Workspace)
@@ -104,7 +119,8 @@ class Builder:
         self.label, dtype, step, placed = name, self.held(value.dtype), value.producer, value.placed
         if placed and placed.storage.dtype == dtype and is_contiguous(placed.view):
             return placed
-        if step and not (isinstance(step, ProductStep) and step.residual):
+        keeps_type = isinstance(step, ProductStep) and (step.residual or type(step) is LinearStep)
+        if step and not keeps_type:
             self._steps.append(replace(step, out=Placed.fresh(dtype, value.shape)))
             return self._steps[-1].out
         return self.copy(value, dtype)
@@ -123,6 +139,7 @@ class Builder:
         step.labels = list(dict.fromkeys([*step.labels, *labels, self.label]))
         if prod(step.out.view.shape):
             self._steps.append(step)
+            self.writers[step.out.storage] = step
             return Lazy(step.out.view.shape, dtype, Read(step.out), step)
         return Lazy(step.out.view.shape, dtype, Read(step.out))
 
@@ -206,13 +223,18 @@ class Builder:
         self.emit(OpStep(operands["y"], make, operands, ("y",), table), F32)
         return Lazy(operands["y"].view.shape, F32, Read(operands["y"]))
 
-    def linear(self, x: Value, weight: Weight, bias: Value | None = None) -> Lazy:
-        """x @ weight.T + bias, for a matrix x. A norm or a gate before it is its prologue."""
-        fused = fusion.prologue(x) if isinstance(x, Lazy) else None
-        source, prologue, norm = fused or (self.place(x), None, None)
-        out = Placed.fresh(source.storage.dtype, (x.shape[0], weight.shape[0]))
+    def linear(
+        self, x: Value, weight: Weight, bias: Value | None = None, precision: str | None = None
+    ) -> Lazy:
+        """x @ weight.T + bias. A norm or a gate before a matrix x is its prologue."""
+        if isinstance(x, Lazy) and x.ndim != 2:
+            self.place(x, narrow=not x.placed)
+        rows = self.reshape(x, (prod(x.shape[:-1]), x.shape[-1]))
+        fused = fusion.prologue(rows) if isinstance(rows, Lazy) and not self.halved else None
+        source, prologue, norm = fused or (self.place(rows, narrow=True), None, None)
+        out = Placed.fresh(source.storage.dtype, (*x.shape[:-1], weight.shape[0]))
         added = None if bias is None else self.place(bias)
-        step = LinearStep(out, source, added, weight, prologue, norm, self.precision)
+        step = LinearStep(out, source, added, weight, prologue, norm, precision or self.precision)
         return self.emit(step, x.dtype)
 
     def along_rows(self, how: RowKind, x: Value, axis: int, epsilon: float = 0.0) -> Lazy:

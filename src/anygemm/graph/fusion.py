@@ -16,7 +16,7 @@ from anygemm.core.ops.elementwise import RESULT
 from anygemm.core.ops.matmul import Glu, RmsNorm
 from anygemm.core.terms import Call, Number, Read, Term, parts, sources
 from anygemm.core.views import View
-from anygemm.graph.steps import LinearStep, MatmulStep, ProductStep, RowsStep
+from anygemm.graph.steps import LinearStep, MatmulStep, ProductStep, RowsStep, as_matrix
 from anygemm.graph.values import Lazy, Placed, Step, Storage, with_views
 from anygemm.planner.elementwise import most_inputs
 
@@ -149,6 +149,15 @@ def _added(step: ProductStep, other: Lazy, caps: Caps) -> Step | None:
     has_room = not step.bias and not step.activation
     if isinstance(step, MatmulStep) and has_room and addend.storage.constant is not None:
         return replace(step, bias=addend, beta=1.0)
+    if isinstance(step, LinearStep):
+        if (
+            has_room
+            and addend.storage.constant is not None
+            and other.shape == step.weight.shape[:1]
+        ):
+            return replace(step, bias=addend)
+        if not other.shape or not as_matrix(addend.view):
+            return None
     alike = (other.shape, addend.storage.dtype) == (step.out.view.shape, step.out.storage.dtype)
     if alike and caps.max_bindings >= _RESIDUAL_BINDINGS:
         return replace(step, residual=addend)

@@ -1,15 +1,19 @@
 """Which storages share a buffer. Whole buffers, since WebGPU tracks their use as wholes."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from anygemm.core.errors import ArgumentError
 from anygemm.core.op import Array
 from anygemm.graph.values import Placed, Step, Storage, narrowed, owner
+from anygemm.runtime.device import Device
 from anygemm.runtime.engine import Engine
 from anygemm.runtime.pool import Allocation
+
+Made = TypeVar("Made")
 
 
 def share_buffers(
@@ -55,8 +59,11 @@ class Workspace:
     Executables that borrow the buffers take turns, each being read before the next starts.
     """
 
-    def __init__(self, engine: Engine, constants: Iterable[Array] = ()) -> None:
-        self.engine = engine
+    def __init__(
+        self, engine: Engine, constants: Iterable[Array] = (), device: Device | None = None
+    ) -> None:
+        self.engine, self.device = engine, device
+        self._made: dict[Hashable, Any] = {}
         self.buffers: list[Allocation] = []
         self._owners: dict[int, Array] = {}
         self._uploaded: dict[Hashable, Allocation] = {}
@@ -67,6 +74,17 @@ class Workspace:
         """Upload this array and its views only once. Holding it keeps its address its own."""
         self._owners[id(owner(array))] = owner(array)
         return array
+
+    def made(self, how: Hashable, arrays: Sequence[Array], make: Callable[[], Made]) -> Made:
+        """Something that follows from arrays. It is made only once if they are kept."""
+        if not all(id(owner(it)) in self._owners for it in arrays):
+            return make()
+        key = how, *((it.ctypes.data, it.shape, it.strides, it.dtype) for it in arrays)
+        if key not in self._made:
+            made = make()
+            self._made[key] = self.keep(made) if isinstance(made, np.ndarray) else made
+        found: Made = self._made[key]
+        return found
 
     def constant(self, storage: Storage) -> Allocation:
         array = storage.constant

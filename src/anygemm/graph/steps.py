@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
+from math import prod
 
 from anygemm.core.caps import Caps
 from anygemm.core.op import F32, Op, Stored, TensorSpec
@@ -17,7 +18,7 @@ from anygemm.ops import linear
 from anygemm.ops.dense import DenseCall, Epilogue
 from anygemm.ops.matmul import describe_product
 from anygemm.ops.patches import Sliding, describe_convolution
-from anygemm.planner.cutting import binding_room
+from anygemm.planner.cutting import binding_room, reshaped
 from anygemm.runtime.internals import stored_of
 from anygemm.runtime.weight import Weight
 
@@ -166,7 +167,7 @@ class ProductStep(Step):
 
 @dataclass(eq=False)
 class LinearStep(ProductStep):
-    """A matrix of tokens by a stored weight."""
+    """A matrix of tokens by a stored weight. `out` may have the tokens on several axes."""
 
     kind = "linear"
 
@@ -181,10 +182,23 @@ class LinearStep(ProductStep):
         return super().named | ({"norm": self.norm} if self.norm else {})
 
     def jobs(self, caps: Caps) -> Iterator[Job]:
-        given = self.x.spec, stored_of(self.weight), self._bias, self.out.spec
-        op = _linear_op(*given, self.prologue, self._epilogue, self.precision)
+        given = self.x.spec, stored_of(self.weight), self._bias, _as_matrix(self.out.spec)
+        epilogue = self._epilogue
+        if epilogue.residual:
+            epilogue = epilogue._replace(residual=_as_matrix(epilogue.residual))
+        op = _linear_op(*given, self.prologue, epilogue, self.precision)
         op = op._replace(residual_multiplies=True) if self.residual_multiplies else op
         yield Job(op, {**self.named, "y": self.out}, self.weight)
+
+
+def as_matrix(view: View) -> View | None:
+    return reshaped(view, (prod(view.shape[:-1]), view.shape[-1])) if len(view.shape) != 2 else view
+
+
+def _as_matrix(spec: TensorSpec) -> TensorSpec:
+    view = as_matrix(spec.view)
+    assert view
+    return spec._replace(view=view)
 
 
 def precision_for(w: Stored, asked: str | None) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from anygemm.core.op import Array
+from anygemm.core.op import F16, Array
 from anygemm.onnx.graph import Graph, Node, needed
 from anygemm.onnx.operators.sources import constant_value
 
@@ -16,16 +16,27 @@ Pattern = str | float | tuple[Any, ...]
 
 _ERF = ("Add", ("Erf", ("Div", "x", math.sqrt(2))), 1.0)
 _CENTRED = ("Sub", "x", ("LastMean", "x"))
+_ROOTS = [
+    ("Sqrt", ("Add", ("LastMean", square), "epsilon"))
+    for square in (("Pow", "x", 2.0), ("Mul", "x", "x"))
+]
+_CUBIC = ("Add", "x", ("Mul", ("Pow", "x", 3.0), 0.044715))
+_TANH = ("Add", ("Tanh", ("Mul", _CUBIC, math.sqrt(2 / math.pi))), 1.0)
 _PATTERNS: list[tuple[str, Pattern]] = [
     ("anygemm.Silu", ("Mul", "x", ("Sigmoid", "x"))),
     ("anygemm.NanToZero", ("Where", ("IsNaN", "x"), 0.0, "x")),  # PyTorch's, after a softmax
     ("Gelu", ("Mul", ("Mul", "x", _ERF), 0.5)),
     ("Gelu", ("Mul", ("Mul", "x", 0.5), _ERF)),
     ("Gelu", ("Mul", "x", ("Mul", _ERF, 0.5))),
+    ("anygemm.GeluTanh", ("Mul", ("Mul", "x", 0.5), _TANH)),
     (
         "anygemm.Normalize",
         ("Div", _CENTRED, ("Sqrt", ("Add", ("LastMean", ("Pow", _CENTRED, 2.0)), "epsilon"))),
     ),
+    # After layer norm, which is one of these too.
+    *(("anygemm.RmsNormalize", ("Div", "x", root)) for root in _ROOTS),
+    *(("anygemm.RmsNormalize", ("Mul", "x", ("Reciprocal", root))) for root in _ROOTS),
+    *(("anygemm.RmsNormalize", ("Mul", "x", ("Div", 1.0, root))) for root in _ROOTS),
 ]
 
 
@@ -73,9 +84,10 @@ class _Rewriter:
         if isinstance(pattern, str):
             return {**found, pattern: name} if found.get(pattern, name) == name else None
         if not isinstance(pattern, tuple):
-            number = self._scalar(name)
-            close = number is not None and math.isclose(number, pattern, rel_tol=1e-6)
-            return found if close else None
+            if (number := self._scalar(name)) is None:
+                return None
+            wanted = float(np.float16(pattern)) if self.constants[name].dtype == F16 else pattern
+            return found if math.isclose(number, wanted, rel_tol=1e-6) else None
         node, (operator, *inputs) = self._writers.get(name), pattern
         if node is None or operator != ("LastMean" if self._is_last_mean(node) else node.operator):
             return None

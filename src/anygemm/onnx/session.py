@@ -156,7 +156,7 @@ class InferenceSession(Reopens):
             self._workspace is None or self._workspace.engine is not engine
         ):  # closed, and opened again
             self._recordings.clear()
-            self._workspace = Workspace(engine, self._graph.constants.values())
+            self._workspace = Workspace(engine, self._graph.constants.values(), self._device)
         feeds = checked(given, self._graph.inputs, engine)
         names = tuple(it.name for it in outputs)
         steering = {name: np.array(feeds[name]) for name in self._steering if steers(feeds[name])}

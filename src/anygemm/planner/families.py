@@ -8,6 +8,7 @@ from anygemm.core.ops.delta_net import DeltaNet
 from anygemm.core.ops.elementwise import Elementwise, Gather, Pool, Rowwise
 from anygemm.core.ops.embedding import Embedding
 from anygemm.core.ops.experts import RoutedMatmul
+from anygemm.core.ops.integer_matmul import IntegerMatmul
 from anygemm.core.ops.matmul import Convolution, DenseMatmul, QuantizedMatmul
 from anygemm.core.ops.sample import Sample
 from anygemm.planner import elementwise, embedding
@@ -16,6 +17,7 @@ from anygemm.planner.delta_net import DeltaNets
 from anygemm.planner.experts.family import RoutedProducts
 from anygemm.planner.family import Family, OneKernel
 from anygemm.planner.matmul.families import Convolutions, DenseProducts, QuantizedProducts
+from anygemm.planner.matmul.integer import plan_integer_product
 from anygemm.planner.sampling import Samples
 
 FAMILIES: dict[type[Op], Family[Any]] = {
@@ -23,6 +25,7 @@ FAMILIES: dict[type[Op], Family[Any]] = {
     RoutedMatmul: RoutedProducts(),
     DenseMatmul: DenseProducts(),
     Convolution: Convolutions(),
+    IntegerMatmul: OneKernel("integer", plan_integer_product),
     Attention: Attentions(),
     DeltaNet: DeltaNets(),
     Embedding: OneKernel("embedding", embedding.plan_embedding),

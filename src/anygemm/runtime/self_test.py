@@ -89,9 +89,7 @@ def random_buffer(spec: TensorSpec, values: Array | None, rng: Rng) -> Array:
 
 
 def decoded(raw: Array, format: str) -> Array:
-    import gguf  # slow to import
-
-    return gguf.dequantize(raw, gguf.GGMLQuantizationType[format]).astype(np.float64)
+    return FORMATS[format].values(raw).astype(np.float64)
 
 
 def _random_weight(binder: Binder, w: Stored, rng: Rng) -> tuple[list[Allocation], Array]:

@@ -96,11 +96,9 @@ class Weight(Reopens):
 
     def dequantize(self) -> NDArray[np.float32]:
         """Its values, as float32 [n, k] on the host."""
-        import gguf  # slow to import, and needed nowhere else in a product
-
         if not prod(self.shape):
             return np.empty(self.shape, np.float32)
-        return gguf.dequantize(self.raw(), gguf.GGMLQuantizationType[self.format])
+        return self._packing.format.values(self.raw())
 
 
 def _ranges(sizes: Sequence[int]) -> list[slice]:

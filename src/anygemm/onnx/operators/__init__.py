@@ -1,9 +1,14 @@
 """The table of operators. To add one, write its function and a line in its family's table."""
 
 from anygemm.onnx.operators import (
+    attention,
     elementwise,
     indexing,
+    microsoft_attention,
+    microsoft_fusions,
+    nbits,
     products,
+    quantized,
     reductions,
     resize,
     shapes,
@@ -14,7 +19,10 @@ from anygemm.onnx.operators.base import Operator
 
 OPERATORS: dict[str, Operator] = {
     name: operator
-    for family in (elementwise, indexing, products, reductions, resize, shapes, sources, windows)
+    for family in (
+        *(attention, microsoft_attention, microsoft_fusions, nbits, quantized),
+        *(elementwise, indexing, products, reductions, resize, shapes, sources, windows),
+    )
     for name, operator in family.OPERATORS.items()
 }
 
@@ -25,6 +33,10 @@ FUSED: dict[str, Operator] = {
         lambda g, node, x, count: g.slice(x, node.get("axis") % x.ndim, slice(count.item())),
         on_host=[1],
     ),
+    "anygemm.RmsNormalize": Operator(
+        lambda g, node, x: g.along_rows("rms", x, x.ndim - 1, node.get("epsilon"))
+    ),
+    "anygemm.GeluTanh": Operator(lambda g, node, x: g.elementwise("gelu_tanh", x)),
     "anygemm.Normalize": Operator(
         lambda g, node, x: g.along_rows("norm", x, x.ndim - 1, node.get("epsilon"))
     ),

@@ -20,7 +20,7 @@ from anygemm.onnx.operators.base import (
     require_integers,
 )
 from anygemm.onnx.operators.elementwise import cast, compute
-from anygemm.onnx.operators.shapes import concatenate
+from anygemm.onnx.operators.shapes import padded
 from anygemm.planner.cutting import is_contiguous
 
 
@@ -54,7 +54,10 @@ def _gather(g: Builder, node: Node, x: Value, indices: Value) -> Value:
 
 
 def _gather_elements(g: Builder, node: Node, x: Value, indices: Value) -> Value:
-    axis = axis_of(node.get("axis", 0), x.ndim)
+    return gather_elements(g, x, indices, axis_of(node.get("axis", 0), x.ndim))
+
+
+def gather_elements(g: Builder, x: Value, indices: Value, axis: int) -> Value:
     sizes = enumerate(zip(x.shape, indices.shape, strict=True))
     if any(wanted > size for at, (size, wanted) in sizes if at != axis):
         raise ValueError("the indices are larger than the data on another axis")
@@ -112,12 +115,8 @@ def _pad(
         after = size - before - x.shape[axis]
         if mode != "constant" and (before or after):
             x = gather(g, x, np.pad(np.arange(x.shape[axis]), (before, after), mode), axis)
-        elif before or after:
-            low, high = (
-                g.broadcast(filler, (*x.shape[:axis], width, *x.shape[axis + 1 :]))
-                for width in (before, after)
-            )
-            x = concatenate(g, [low, x, high], axis)
+        else:
+            x = padded(g, x, axis, before, after, filler)
     return x
 
 

@@ -30,12 +30,12 @@ _ON_HOST: dict[str, Callable[..., Any]] = {
 }
 
 
-def _over_last_axes(g: Builder, how: RowKind, x: Value, axis: int, epsilon: float = 0.0) -> Value:
+def over_last_axes(g: Builder, how: RowKind, x: Value, axis: int, epsilon: float = 0.0) -> Value:
     rows = g.reshape(x, (*x.shape[:axis], prod(x.shape[axis:])))
     return g.reshape(g.along_rows(how, rows, axis, epsilon), x.shape)
 
 
-def _reduced(g: Builder, how: RowKind, x: Value, axes: Sequence[int]) -> Value:
+def reduced(g: Builder, how: RowKind, x: Value, axes: Sequence[int]) -> Value:
     """With the axes kept, at a size of one."""
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     if not x.size:
@@ -70,7 +70,7 @@ def _reduction(how: RowKind, kinds: str, of_squares: bool = False) -> Operator:
             x = compute(g, "multiply", x, x)
         elif dtype == BOOL and x.size:
             x = cast(g, x, I32)
-        result = _reduced(g, how, x, chosen) if chosen else x
+        result = reduced(g, how, x, chosen) if chosen else x
         result = cast(g, compute(g, "sqrt", result) if of_squares else result, dtype)
         if node.get("keepdims", 1):
             return result
@@ -81,13 +81,13 @@ def _reduction(how: RowKind, kinds: str, of_squares: bool = False) -> Operator:
 
 
 def _global_pool(how: RowKind) -> Operator:
-    return Operator(lambda g, node, x: _reduced(g, how, x, range(2, x.ndim)), kinds="f")
+    return Operator(lambda g, node, x: reduced(g, how, x, range(2, x.ndim)), kinds="f")
 
 
 def _softmax(how: RowKind) -> Operator:
     def trace(g: Builder, node: Node, x: Value) -> Value:
         if node.opset < 13:
-            return _over_last_axes(g, how, x, axis_of(node.get("axis", 1), x.ndim))
+            return over_last_axes(g, how, x, axis_of(node.get("axis", 1), x.ndim))
         return g.along_rows(how, x, axis_of(node.get("axis", -1), x.ndim))
 
     return Operator(trace, any_value("axis"), "f")
@@ -98,14 +98,14 @@ def _layer_norm(
 ) -> list[Value]:
     require_within(x, scale=gain, bias=shift)
     axis, epsilon = axis_of(node.get("axis", -1), x.ndim), node.get("epsilon", 1e-5)
-    y = compute(g, "multiply", _over_last_axes(g, "norm", shared(x), axis, epsilon), gain)
+    y = compute(g, "multiply", over_last_axes(g, "norm", shared(x), axis, epsilon), gain)
     y = y if shift is None else compute(g, "add", y, shift)
     if not any(node.outputs[1:]):
         return [y]
     wide, axes = cast(g, x, F32), range(axis, x.ndim)
-    mean = _reduced(g, "mean", wide, axes)
+    mean = reduced(g, "mean", wide, axes)
     centred = compute(g, "subtract", wide, mean)
-    variance = _reduced(g, "mean", compute(g, "multiply", centred, centred), axes)
+    variance = reduced(g, "mean", compute(g, "multiply", centred, centred), axes)
     deviation = compute(g, "sqrt", compute(g, "add", variance, np.array(epsilon, F32)))
     return [y, mean, compute(g, "reciprocal", deviation)]
 

@@ -117,6 +117,19 @@ def concatenate(g: Builder, parts: Sequence[Value], axis: int) -> Value:
     return Lazy(shape, first.dtype, Read(whole))
 
 
+def padded(
+    g: Builder, x: Value, axis: int, before: int, after: int, filler: Value | float
+) -> Value:
+    if not before and not after:
+        return x
+    one = filler if isinstance(filler, Lazy) else np.asarray(filler, x.dtype)
+    low, high = (
+        g.broadcast(one, (*x.shape[:axis], width, *x.shape[axis + 1 :]))
+        for width in (before, after)
+    )
+    return concatenate(g, [low, x, high], axis)
+
+
 def _moved_into(whole: Placed, offset: int, parts: Sequence[Lazy]) -> bool:
     covered = 0
     for part in parts:

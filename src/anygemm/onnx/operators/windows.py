@@ -19,7 +19,7 @@ _STILL = Slide(1, 1, 1, 0, 0)
 _MOST_REACH = 1 << 24  # keeps every place in a padded image far inside 32 bits
 
 
-def _slides(node: Node, image: Shape, taps: Sequence[int]) -> tuple[tuple[Slide, ...], Shape]:
+def slides_of(node: Node, image: Shape, taps: Sequence[int]) -> tuple[tuple[Slide, ...], Shape]:
     """How the window moves along two axes, and the size of the result on those that x has."""
     count, mode = len(image), node.get("auto_pad", "NOTSET")
     if count not in (1, 2):
@@ -53,33 +53,33 @@ def _slides(node: Node, image: Shape, taps: Sequence[int]) -> tuple[tuple[Slide,
     return (_STILL, *slides)[-2:], tuple(sizes)
 
 
-def _as_images(shape: Shape) -> Shape:
+def as_images(shape: Shape) -> Shape:
     return *shape[:2], *(1, *shape[2:])[-2:]
 
 
-def _conv(g: Builder, node: Node, x: Value, w: Value, bias: Value | None = None) -> Value:
+def conv(g: Builder, node: Node, x: Value, w: Value, bias: Value | None = None) -> Value:
     groups = node.get("group", 1)
-    slides, sizes = _slides(node, x.shape[2:], w.shape[2:])
+    slides, sizes = slides_of(node, x.shape[2:], w.shape[2:])
     if groups < 1 or x.shape[1] != w.shape[1] * groups or w.shape[0] % groups:
         raise ValueError(f"the channels do not fit the filters, in {groups} groups")
     if x.dtype != w.dtype or (bias is not None and bias.shape != w.shape[:1]):
         raise ValueError("the filters have another type, or the bias is not one number for each")
     shape = (x.shape[0], w.shape[0], *sizes)
-    images, filters = (g.place(g.reshape(it, _as_images(it.shape)), narrow=True) for it in (x, w))
+    images, filters = (g.place(g.reshape(it, as_images(it.shape)), narrow=True) for it in (x, w))
     if w.size and single_stride(filters.view, 1) is None:
         filters = g.copy(Lazy(filters.view.shape, w.dtype, Read(filters)), filters.storage.dtype)
-    out = Placed.fresh(g.held(x.dtype, narrow=True), _as_images(shape))
+    out = Placed.fresh(g.held(x.dtype, narrow=True), as_images(shape))
     added = None if bias is None else g.place(bias)
     step = ConvStep(out, images, added, filters, slides, groups, precision=g.precision)
     return g.reshape(g.emit(step, x.dtype), shape)
 
 
 def _pool(g: Builder, node: Node, x: Value) -> Value:
-    slides, sizes = _slides(node, x.shape[2:], node.get("kernel_shape"))
+    slides, sizes = slides_of(node, x.shape[2:], node.get("kernel_shape"))
     if prod(slide.taps for slide in slides) > max(prod(x.shape[2:]), MOST_POOL_TAPS):
         raise ValueError(f"its window is larger than the image, and than {MOST_POOL_TAPS:,} places")
-    shape, images = (*x.shape[:2], *sizes), g.place(g.reshape(x, _as_images(x.shape)))
-    out = Placed.fresh(g.held_like(x.dtype, Read(images)), _as_images(shape))
+    shape, images = (*x.shape[:2], *sizes), g.place(g.reshape(x, as_images(x.shape)))
+    out = Placed.fresh(g.held_like(x.dtype, Read(images)), as_images(shape))
     averages, counts_padding = node.operator == "AveragePool", bool(node.get("count_include_pad"))
     step = PoolStep(out, images, slides, averages, counts_padding)
     return g.reshape(g.emit(step, x.dtype), shape)
@@ -89,14 +89,14 @@ def _is_flat(sizes: Any) -> bool:
     return isinstance(sizes, list) and len(sizes) <= 2
 
 
-_WINDOW = {
+WINDOW = {
     "auto_pad": one_of("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"),
     "kernel_shape": _is_flat,
     **any_value("strides", "dilations", "pads"),
 }
 
 OPERATORS = {
-    "Conv": Operator(_conv, _WINDOW | any_value("group"), "f"),
-    "MaxPool": Operator(_pool, _WINDOW | any_value("ceil_mode", "storage_order"), "f"),
-    "AveragePool": Operator(_pool, _WINDOW | any_value("ceil_mode", "count_include_pad"), "f"),
+    "Conv": Operator(conv, WINDOW | any_value("group"), "f"),
+    "MaxPool": Operator(_pool, WINDOW | any_value("ceil_mode", "storage_order"), "f"),
+    "AveragePool": Operator(_pool, WINDOW | any_value("ceil_mode", "count_include_pad"), "f"),
 }
