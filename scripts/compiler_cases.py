@@ -9,7 +9,7 @@ import numpy as np
 
 import anygemm as ag
 from anygemm.bench.dry_run import Setup, plan_product
-from anygemm.core.op import F32, TensorSpec
+from anygemm.core.op import F32, I8, I32, U8, TensorSpec
 from anygemm.core.ops.attention import (
     Attention,
     Causal,
@@ -21,7 +21,6 @@ from anygemm.core.ops.attention import (
 )
 from anygemm.core.ops.delta_net import state_spec
 from anygemm.core.ops.elementwise import Pool, Slide
-from anygemm.core.op import I8, I32, U8
 from anygemm.core.ops.integer_matmul import IntegerMatmul
 from anygemm.core.ops.sample import Draw
 from anygemm.core.views import View

@@ -33,7 +33,7 @@ def test_an_encoders_attention_is_one_step():
         ("m = Where(seen, s, lowest)", True),
         ("h = Where(seen, s, lowest)  m = Add(h, bias)", True),
         ("m = Where(seen, s, half)", False),
-        ("h = Mul(s, s)  m = Add(h, s)", False),
+        ("m = Abs(s)", False),
         ("m = Transpose<perm=[0, 2, 1]>(s)", False),
     ],
 )

@@ -71,7 +71,9 @@ def test_a_weight_takes_its_epilogue_and_is_uploaded_once():
 def test_a_product_of_bytes_is_exact(x, w, device):
     """The first's sums pass 2²⁴, where f32 would round."""
     x, w, zeros = codes(*x) | 0xE0, codes(*w) | 0xE0, codes(w[-1]) & 15
-    data = model("(uint8[] x) => (int32[] y)", "y = MatMulInteger(x, w, a, b)", w=w, a=np.uint8(3), b=zeros)
+    data = model(
+        "(uint8[] x) => (int32[] y)", "y = MatMulInteger(x, w, a, b)", w=w, a=np.uint8(3), b=zeros
+    )
     (y,) = InferenceSession(data, device).run(None, {"x": x})
     np.testing.assert_array_equal(y, (x.astype(int) - 3) @ (w.astype(int) - zeros))
 
@@ -93,12 +95,18 @@ def test_dynamic_and_static_quantisation(body):
 
 
 def test_a_convolution_of_bytes():
-    body = "y = ConvInteger<group=2, strides=[2, 1], dilations=[1, 2], pads=[1, 0, 2, 1]>(x, w, a, b)"
+    body = (
+        "y = ConvInteger<group=2, strides=[2, 1], dilations=[1, 2], pads=[1, 0, 2, 1]>(x, w, a, b)"
+    )
     constants = {"w": codes(6, 2, 3, 2), "a": np.uint8(7), "b": np.uint8(130)}
-    agrees(model("(uint8[2, 4, 7, 6] x) => (int32[] y)", body, **constants), {"x": codes(2, 4, 7, 6)})
+    agrees(
+        model("(uint8[2, 4, 7, 6] x) => (int32[] y)", body, **constants), {"x": codes(2, 4, 7, 6)}
+    )
 
 
 def test_arithmetic_on_bytes_wraps_inside_a_chain():
     data = model("(int8[40] x) => (int32[40] y)", "s = Mul(x, x)  y = Cast<to=6>(s)")
     x = codes(40, dtype=np.int8)
-    np.testing.assert_array_equal(InferenceSession(data, "sim:minimal").run(None, {"x": x})[0], x * x)
+    np.testing.assert_array_equal(
+        InferenceSession(data, "sim:minimal").run(None, {"x": x})[0], x * x
+    )

@@ -260,6 +260,7 @@ ARITY = {"where": 3} | dict.fromkeys(
 )
 LOGIC = "and", "or", "xor", "not"
 TESTS = "equal", "less", "less_equal", "greater", "greater_equal", "is_nan", "to_bool"
+CASTS = {"to_i32": I32, "to_f32": F32, "to_i8": I8, "to_u8": U8}
 ON_FLOATS = sorted(FUNCTIONS.keys() - {"remainder", "modulo"})
 ON_INTEGERS = "add", "multiply", "divide", "remainder", "modulo", "negative", "less", "to_f32"
 
@@ -271,7 +272,7 @@ def test_every_function_agrees_with_its_reference(name, dtype):
     view, count = View.contiguous((601,)), ARITY.get(name, 1)
     dtypes = [BOOL if name in LOGIC else dtype] * count
     dtypes[0] = BOOL if name == "where" else dtypes[0]
-    gives = BOOL if name in LOGIC + TESTS else {"to_i32": I32, "to_f32": F32}.get(name, dtype)
+    gives = BOOL if name in LOGIC + TESTS else CASTS.get(name, dtype)
     xs, term = (
         tuple(TensorSpec(view, it) for it in dtypes),
         Call(name, tuple(map(Read, range(count)))),

@@ -2,7 +2,7 @@
 
 ncnn runs too, for a graph that has the files of `pnnx MODEL.onnx fp16=0` beside it. Each side's
 last timed output is compared with ONNX Runtime's CPU result at f32. With f16, ONNX Runtime runs a
-converted model whose inputs and outputs stay f32.
+converted model whose inputs and outputs stay f32. Beside our "split", the peers run f32.
 """
 
 import time
@@ -27,7 +27,8 @@ from benchmarks.scoreboard.sides import Entry, Pace, time_sides
 CAPTURED, NCNN = f"{ORT}, captured", "ncnn"
 SIDES = (*INTERFACES, ORT, CAPTURED, NCNN)
 SIZES = {"batch_size": 32, "sequence_length": 128}
-BOUNDS, PEER_BOUNDS = {"f32": 1e-5, "f16": 5e-3}, {"f32": 1e-3, "f16": 5e-2}
+BOUNDS = {"f32": 1e-5, "split": 1e-5, "f16": 5e-3}
+PEER_BOUNDS = {"f32": 1e-3, "split": 1e-3, "f16": 5e-2}
 
 Feeds = dict[str, NDArray]
 Run = Callable[[], list[NDArray]]
