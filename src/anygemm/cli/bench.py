@@ -14,6 +14,7 @@ from anygemm.cli.devices import device_record
 from anygemm.cli.output import print_json, print_table, print_text
 from anygemm.core.errors import Error
 from anygemm.gguf_file import open_gguf
+from anygemm.llm import hub
 from anygemm.runtime import discovery
 from anygemm.runtime.device import Device
 
@@ -74,7 +75,7 @@ def bench(
         weight = format or options.DEFAULT_FORMAT, n or sizes.n, k or sizes.k
         timed = time_random(*weight, ms or sizes.ms, setup, results.progress)
     else:
-        with open_gguf(file) as model:
+        with open_gguf(hub.local_path(file)) as model:
             timed, skipped = time_file(model, ms or sizes.ms, setup, results.progress)
 
     (_print_json if json else _print_tables)(setup.device, timed, skipped)

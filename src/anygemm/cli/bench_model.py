@@ -5,6 +5,8 @@ from anygemm.cli import results, units
 from anygemm.cli.devices import device_record
 from anygemm.cli.output import print_json, print_table, print_text
 from anygemm.gguf_file import open_gguf
+from anygemm.llm import hub
+from anygemm.llm.outline import read_outline
 from anygemm.runtime import discovery
 
 
@@ -12,7 +14,7 @@ def bench_model(
     file: str, tests: str, device_name: str | None, precision: str | None, profile: bool, json: bool
 ) -> None:
     wanted, device = parse_tests(tests), discovery.device(device_name)
-    with open_gguf(file) as model:
+    with open_gguf(hub.local_path(file, read_outline)) as model:
         rates = time_model(model, wanted, device, profile, results.progress, precision)
     if json:
         records = list(map(_record, rates))

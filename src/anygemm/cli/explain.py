@@ -12,6 +12,7 @@ from anygemm.cli.output import print_fields, print_json, print_table, print_text
 from anygemm.cli.results import plan_fields, plan_record
 from anygemm.core.plan import Plan
 from anygemm.gguf_file import open_gguf
+from anygemm.llm import hub
 from anygemm.runtime import discovery
 from anygemm.runtime.device import Device
 from anygemm.runtime.internals import compiling_twin, engine_of
@@ -68,7 +69,7 @@ def explain(
                 "name a tensor after the file, or attention. `anygemm inspect` lists the tensors.",
                 param_hint="TENSOR",
             )
-        with open_gguf(file) as model:
+        with open_gguf(hub.local_path(file)) as model:
             setup = Setup(target, layout, kernel, precision)
             if tensor != _ATTENTION or tensor in model.tensors:
                 plan = plan_tensor(model.tensors[tensor], m or 1, setup)

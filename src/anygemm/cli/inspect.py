@@ -11,6 +11,7 @@ from anygemm.cli.options import JsonFlag
 from anygemm.cli.output import print_json, print_table, print_text
 from anygemm.formats import FORMATS
 from anygemm.gguf_file import TensorInfo, open_gguf
+from anygemm.llm import hub
 
 _MOST_CHARACTERS, _MOST_ITEMS, _MOST_ITEM_CHARACTERS = 60, 4, 16
 
@@ -20,8 +21,10 @@ def inspect(
     json: JsonFlag = False,
 ) -> None:
     """List a GGUF file's metadata, tensors and formats."""
-    with open_gguf(file) as model:
-        metadata, tensors = dict(model.metadata), list(model.tensors.values())
+    if not (header := hub.remote_header(file)):
+        with open_gguf(hub.local_path(file)) as model:
+            header = hub.Header(model.metadata, model.tensors)
+    metadata, tensors = dict(header.metadata), list(header.tensors.values())
     totals = _totals(tensors)
     if json:
         records = [{**asdict(each), "supported": each.format in FORMATS} for each in tensors]

@@ -20,6 +20,7 @@ from anygemm.core.errors import Error
 from anygemm.formats import FORMATS
 from anygemm.gguf_file import open_gguf
 from anygemm.layouts import LAYOUTS
+from anygemm.llm import hub
 from anygemm.runtime import discovery
 
 
@@ -62,7 +63,10 @@ def report(
     It writes JSON, Markdown and plots, and keeps what it has measured after Ctrl-C. Sizes that
     are left out suit the device. The exit code is 1 if an error passes the precision's bound.
     """
-    paths, target = [Path(file) for file in files or ()], None if out is None else Path(out)
+    paths, target = (
+        [Path(hub.local_path(it)) for it in files or ()],
+        None if out is None else Path(out),
+    )
     if paths and not any(map(is_model, paths)):
         flags = {"format": format, "shape": shape, "m": m, "layout": layout, "device": device}
         _refuse_beside_reports(**flags, kernel=kernel, precision=precision)

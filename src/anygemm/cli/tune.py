@@ -16,6 +16,7 @@ from anygemm.cli.results import op_record
 from anygemm.core.errors import Error
 from anygemm.core.plan import Plan
 from anygemm.gguf_file import open_gguf
+from anygemm.llm import hub
 from anygemm.runtime import discovery
 from anygemm.runtime.device import Device
 from anygemm.tuner import subjects
@@ -108,7 +109,7 @@ def tune(
         ops = onnx.tunable_ops(file, inputs or [], dims or [], setup.device, precision)
         wanted = subjects.gather((op, False) for op in ops)
     else:
-        with open_gguf(file) as model:
+        with open_gguf(hub.local_path(file)) as model:
             wanted, skipped = subjects.of_file(model, ms or sizes.ms, depths, setup)
 
     tuning_run = TuningRun(setup.device, lambda step: tell(f"tuning: {step}"), refuted)

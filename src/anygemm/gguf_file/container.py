@@ -45,15 +45,19 @@ class Container:
 def read_container(path: Path, totals: Counter[str]) -> Container:
     data = _map(path)
     cursor = Cursor(data, path, totals)
+    metadata, entries = read_header(cursor)
+    alignment = _alignment(metadata, cursor)
+    _check_size(cursor, entries.values(), alignment)
+    whole, start = np.frombuffer(data, np.uint8), _round_up(cursor.position, alignment)
+    return Container(path, metadata, entries, whole[: cursor.position], whole[start:])
+
+
+def read_header(cursor: Cursor) -> tuple[Metadata, dict[str, TensorEntry]]:
     _check_version(cursor)
     tensors = cursor.count(cursor.u64("the header"), limits.MAX_TENSORS, "the number of tensors")
     keys = cursor.count(cursor.u64("the header"), limits.MAX_KEYS, "the number of metadata keys")
     metadata = read_metadata(cursor, keys)
-    alignment = _alignment(metadata, cursor)
-    entries = read_tensor_table(cursor, tensors, alignment)
-    _check_size(cursor, entries.values(), alignment)
-    whole, start = np.frombuffer(data, np.uint8), _round_up(cursor.position, alignment)
-    return Container(path, metadata, entries, whole[: cursor.position], whole[start:])
+    return metadata, read_tensor_table(cursor, tensors, _alignment(metadata, cursor))
 
 
 def _map(path: Path) -> mmap.mmap:

@@ -12,8 +12,12 @@ _U64 = struct.Struct("<Q")
 _HEADER = "the size of the header"
 
 
+class TruncatedError(FormatError):
+    """More bytes could mend it."""
+
+
 def truncated(path: Path, expected: str, actual: int) -> FormatError:
-    return FormatError(
+    return TruncatedError(
         f"{path} is truncated: expected {expected}, but the file has {actual:,} bytes. "
         "Finish the download, or download it again."
     )

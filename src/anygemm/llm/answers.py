@@ -1,13 +1,14 @@
-"""A request as its reader sees it: whole characters, up to a stop string."""
+"""A request as its reader sees it: whole characters of its content, up to a stop string."""
 
 import codecs
-from collections.abc import Generator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 from anygemm.core.errors import ArgumentError, warn_caller
 from anygemm.llm.request import FinishReason, Logprob, Request
 from anygemm.llm.scheduler import Scheduler
-from anygemm.llm.text.vocabulary import Vocabulary
+from anygemm.llm.text.parser import Parser, ToolCall, possible_start
+from anygemm.llm.text.vocabulary import Kind, Vocabulary
 
 _LEAD = 16  # tokens that an answer may gain on its reader, in the passes of others
 
@@ -32,12 +33,14 @@ class Answer(Generator[str, None, None]):
         request: Request,
         scheduler: Scheduler,
         vocabulary: Vocabulary,
+        parser: Parser,
         stop: Sequence[str],
         *,
         drops_space: bool,
         context: int | None,  # if that is what limits it
     ) -> None:
-        self.finish_reason: FinishReason | None = None
+        self.finish_reason: FinishReason | Literal["tool_calls"] | None = None
+        self._parser = parser
         self._request, self._scheduler, self._vocabulary = request, scheduler, vocabulary
         self._stop, self._drops_space, self._context = stop, drops_space, context
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -58,6 +61,16 @@ class Answer(Generator[str, None, None]):
         return None if request.sampling.logprobs is None else request.logprobs[:count]
 
     @property
+    def reasoning(self) -> str:
+        """What the model thought before it answered messages, which the text leaves out."""
+        return self._parser.reasoning
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """Each comes whole, and the text leaves it out."""
+        return list(self._parser.tool_calls)
+
+    @property
     def usage(self) -> Usage:
         it, prompt = self._request, self._request.prompt_length
         return Usage(prompt, self._read - prompt, it.cached or 0, it.drafted, it.accepted)
@@ -75,19 +88,22 @@ class Answer(Generator[str, None, None]):
                 break  # the next call raises it
         return "".join(pieces)
 
-    def send(self, value: None) -> str:
-        try:
-            while not self._is_closed:
+    def by_token(self) -> Iterator[str]:
+        """The same pieces, and "" for each token that adds none, as while the model reasons."""
+        while not self._is_closed:
+            try:
                 self._scheduler.network  # noqa: B018  (it refuses a closed model)
                 self._request.horizon = self._read + _LEAD
                 self.start()
                 self._scheduler.advance(self._request, self._read)
-                if piece := self._piece():
-                    return piece
-        except BaseException:
-            self.close()
-            raise
-        raise StopIteration
+                piece = self._piece()
+            except BaseException:
+                self.close()
+                raise
+            yield piece or ""
+
+    def send(self, value: None) -> str:
+        return next(filter(None, self.by_token()))
 
     def throw(self, kind: Any, value: Any = None, traceback: Any = None) -> str:
         self.close()
@@ -107,7 +123,10 @@ class Answer(Generator[str, None, None]):
         if self._is_closed:
             return None
         if self._read < len(request.ids):
-            text = self._decoder.decode(self._vocabulary.piece(request.ids[self._read]))
+            id, vocabulary = request.ids[self._read], self._vocabulary
+            text = self._decoder.decode(vocabulary.piece(id))
+            if vocabulary.kinds[id] == Kind.CONTROL and self._parser.needs(vocabulary.tokens[id]):
+                text += vocabulary.tokens[id]
             self._read += 1
             if text and self._drops_space:
                 text, self._drops_space = text.removeprefix(" "), False
@@ -121,11 +140,11 @@ class Answer(Generator[str, None, None]):
         return self._released(self._decoder.decode(b"", final=reason == "stop"), reason)
 
     def _released(self, text: str, reason: FinishReason | None) -> str:
-        text, self._held = self._held + text, ""
+        text, self._held = self._held + self._parser.feed(text, bool(reason)), ""
         if places := [at for it in self._stop if (at := text.find(it)) >= 0]:
             text, reason = text[: min(places)], "stop"
         if reason:
-            self.finish_reason = reason
+            self.finish_reason = "tool_calls" if reason == "stop" and self.tool_calls else reason
             self.close()
             if reason == "length" and self._context:
                 warn_caller(
@@ -134,11 +153,9 @@ class Answer(Generator[str, None, None]):
                     UserWarning,
                 )
             return text
-        for at in range(len(text) if self._stop else 0):
-            if any(it.startswith(text[at:]) for it in self._stop):
-                text, self._held = text[:at], text[at:]
-                break
-        return text
+        at = possible_start(text, self._stop)
+        self._held = text[at:]
+        return text[:at]
 
 
 def stop_strings(stop: object) -> tuple[str, ...]:

@@ -16,13 +16,15 @@ from anygemm.gguf_file.file import identity_of
 from anygemm.llm import hub
 from anygemm.llm.answers import Answer, stop_strings, whole_texts
 from anygemm.llm.network import Logits, Network, token_ids
-from anygemm.llm.outline import require_family
+from anygemm.llm.outline import read_outline, require_family
 from anygemm.llm.request import Drafter, Request
 from anygemm.llm.sampling import Sampling, check_count
 from anygemm.llm.scheduler import Scheduler
 from anygemm.llm.speculation import ModelDrafter, NgramDrafter, PassCost
-from anygemm.llm.text.chat import ChatTemplate, Messages, check_messages
+from anygemm.llm.text.chat import Chat, Turn
 from anygemm.llm.text.grammar import Grammars
+from anygemm.llm.text.messages import Messages, ToolChoice, Tools, checked_messages
+from anygemm.llm.text.parser import Parser
 from anygemm.llm.text.tokenizer import Tokenizer
 from anygemm.llm.text.vocabulary import Vocabulary, has_vocabulary
 from anygemm.runtime.device import Device
@@ -35,7 +37,7 @@ _MOST_PADDING = 128  # tokens, by which the vocabularies of one family differ
 
 
 class Model(Reopens):
-    """A GGUF model on a device. `path` is a file, any shard of one, or `hf:owner/repo/file.gguf`.
+    """A GGUF model on a device. `path` is a file, any shard of one, or `hf:owner/repo:Q4_K_M`.
 
     `context` is the most tokens that one sequence may hold. `precision` is that of the products;
     by default, activations are int8 where that is faster. Threads may share a model.
@@ -50,11 +52,10 @@ class Model(Reopens):
         progress: bool = True,
         precision: str | None = None,
     ) -> None:
-        on_hub = path if isinstance(path, str) and path.startswith(hub.PREFIX) else None
-        if on_hub:
-            path = hub.download(on_hub)
+        on_hub = str(path) if hub.is_remote(path) else None
+        path = hub.local_path(path, partial(_check_ahead, context=context))
         self._tokenizer: Tokenizer | None = None
-        self._template: ChatTemplate | None = None
+        self._chat: Chat | None = None
         with open_gguf(path) as file:
             family = require_family(file.metadata).architecture  # or its tokeniser would be blamed
             self._is_embedder = family == "bert" or f"{family}.pooling_type" in file.metadata
@@ -63,7 +64,8 @@ class Model(Reopens):
                 self._tokenizer = Tokenizer(Vocabulary(file.metadata))
                 source = file.metadata.get("tokenizer.chat_template")
                 if source and isinstance(source, str):
-                    self._template = ChatTemplate(source, self._tokenizer.vocabulary)
+                    for_tools = file.metadata.get("tokenizer.chat_template.tool_use")
+                    self._chat = Chat(source, for_tools, self._tokenizer)
             network = Network(file, device, context, progress, precision)
             absolute, self._fingerprint = identity_of(file)
             self._source = on_hub or absolute
@@ -84,7 +86,7 @@ class Model(Reopens):
     @property
     def chat_template(self) -> str | None:
         """The file's Jinja template. Without one, the model takes no messages."""
-        return self._template.source if self._template else None
+        return self._chat.source if self._chat else None
 
     @property
     def scheduler(self) -> Scheduler:
@@ -135,6 +137,9 @@ class Model(Reopens):
         logit_bias: Mapping[int, float] | None = None,
         logprobs: int | None = None,
         json_schema: Mapping[str, Any] | None = None,
+        tools: Tools | None = None,
+        tool_choice: ToolChoice = "auto",
+        template_args: Mapping[str, Any] | None = None,
         speculate: Speculate = "auto",
     ) -> Answer:
         """Streams the continuation of a str or of ids, or the answer to a list of messages.
@@ -150,21 +155,25 @@ class Model(Reopens):
         if stop and json_schema is not None:
             raise ArgumentError("A stop string could cut JSON short. Give stop or json_schema.")
         key = secrets.randbits(64) if seed is None else _key(check_count("seed", seed, 0))
-        ids = self._prompt_ids(prompt)
+        turn = self._turn(prompt, tools, tool_choice, template_args, json_schema is not None)
+        ids = self._within_context(turn.ids)
         # The last token is never fed back, so it needs no place in the context.
         room = self._context + 1 - len(ids)
         wanted = room + 1 if max_tokens is None else check_count("max_tokens", max_tokens, 0)
         request = Request(ids, sampling, key, len(ids) + min(wanted, room), vocabulary.stops)
         if json_schema is not None:
             request.constraint = self._require_grammars().of_schema(json_schema)
+        elif turn.grammar:
+            request.constraint = self._require_grammars().of_grammar(turn.grammar)
         request.drafter = self._drafter(speculate)
         return Answer(
             request,
             self._scheduler,
             vocabulary,
+            turn.parser,
             stop,
             # SentencePiece starts a text with a space, which is no part of a message.
-            drops_space=vocabulary.adds_space and not (isinstance(prompt, str) or _is_ids(prompt)),
+            drops_space=vocabulary.adds_space and turn.opens_message,
             context=self._context if wanted > room else None,
         )
 
@@ -252,7 +261,7 @@ class Model(Reopens):
         return ModelDrafter(network, draft)
 
     def _load_draft(self, path: str) -> "Model":
-        path = os.fsdecode(hub.download(path)) if path.startswith(hub.PREFIX) else path
+        path = os.fsdecode(hub.local_path(path, _check_ahead))
         with open_gguf(path) as file:
             tokens = file.metadata.get("tokenizer.ggml.tokens", [])
             trained = file.metadata.get(
@@ -272,20 +281,24 @@ class Model(Reopens):
             self._grammars = self._grammars or Grammars(self.tokenizer)
         return self._grammars
 
-    def _prompt_ids(self, prompt: Any) -> list[int]:
-        if _is_ids(prompt):
-            return self._within_context(
-                token_ids(prompt, self._scheduler.network.vocabulary).tolist()
-            )
-        if not isinstance(prompt, str):
-            check_messages(prompt)
-            if self._template is None:
+    def _turn(
+        self, prompt: Any, tools: object, choice: object, template_args: object, is_json: bool
+    ) -> Turn:
+        if isinstance(prompt, str) or _is_ids(prompt):
+            if tools or template_args or choice not in ("auto", "none"):
                 raise ArgumentError(
-                    f"{self._path} has no chat template, so it cannot take messages. Give it "
-                    "plain text to continue, or use the instruction-tuned model."
+                    "tools, tool_choice and template_args need the chat template. Give messages."
                 )
-            prompt = self._template.render(prompt)
-        return self._within_context(self.tokenizer.prompt_ids(prompt))
+            if isinstance(prompt, str):
+                return Turn(self.tokenizer.prompt_ids(prompt), Parser())
+            return Turn(token_ids(prompt, self._scheduler.network.vocabulary).tolist(), Parser())
+        if self._chat is None:
+            checked_messages(prompt)
+            raise ArgumentError(
+                f"{self._path} has no chat template, so it cannot take messages. Give it "
+                "plain text to continue, or use the instruction-tuned model."
+            )
+        return self._chat.turn(prompt, tools, choice, template_args, is_json)
 
     def _within_context(self, ids: list[int]) -> list[int]:
         if not ids:
@@ -298,6 +311,12 @@ class Model(Reopens):
                 "Shorten it, or load the model with a larger context."
             )
         return ids
+
+
+def _check_ahead(header: hub.Header, context: int | None = None) -> None:
+    read_outline(header, context)
+    if has_vocabulary(header.metadata):
+        Tokenizer(Vocabulary(header.metadata))
 
 
 def _is_ids(prompt: object) -> bool:

@@ -1,93 +1,122 @@
-"""Messages to a prompt, by the file's template. That is a stranger's code, so it is sandboxed."""
+"""A conversation as ids, with what is needed to read or to constrain its answer."""
 
 import json
-import re
-from collections.abc import Mapping, Sequence
-from datetime import datetime
-from functools import cached_property
-from typing import Any, NoReturn
+import secrets
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from anygemm.core.errors import ArgumentError, FormatError
-from anygemm.llm.extra import require
-from anygemm.llm.text.tokenizer import check_text
-from anygemm.llm.text.vocabulary import Vocabulary
+from anygemm.core.errors import ArgumentError
+from anygemm.llm.text.grammar import call_grammar
+from anygemm.llm.text.messages import checked_messages, checked_tools, forced_names
+from anygemm.llm.text.parser import Parser, Place
+from anygemm.llm.text.syntax import CALLS, HARMONY, REASONING, CallSyntax
+from anygemm.llm.text.template import ChatTemplate
+from anygemm.llm.text.tokenizer import Tokenizer
 
-Messages = Sequence[Mapping[str, Any]]
-
-# `transformers` adds this block to mark answers for training; it renders as its body.
-_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
+_RESERVED = {"messages", "tools", "add_generation_prompt"}
 
 
-class ChatTemplate:
-    def __init__(self, source: str, vocabulary: Vocabulary) -> None:
-        self.source = source
-        self._sandbox = require("jinja2.sandbox", "A model's chat template")
-        self._tokens = {
-            name: "" if id is None else vocabulary.tokens[id]
-            for name, id in (("bos_token", vocabulary.bos), ("eos_token", vocabulary.eos))
-        }
-
-    def render(self, messages: Messages) -> str:
-        """The conversation, up to where the model's answer begins."""
-        try:
-            text: str = self._template.render(
-                messages=[dict(message) for message in messages],
-                add_generation_prompt=True,
-                tools=None,
-                documents=None,
-                **self._tokens,
-            )
-        except ArgumentError:
-            raise
-        except Exception as error:  # a template can raise whatever its expressions do
-            raise FormatError(
-                f"The model's chat template failed ({type(error).__name__}: {error!s:.200}). Write "
-                "the prompt in the model's format yourself, and pass it as plain text."
-            ) from error
-        return text
-
-    @cached_property
-    def _template(self) -> Any:
-        """Compiled on first use, so that a broken template leaves plain prompts working."""
-        environment = self._sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        # Templates are written for `transformers`, and expect its additions.
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(raise_exception=_refuse, strftime_now=_now)
-        source = _GENERATION_TAG.sub(
-            lambda tag: tag[1] + ("endif" if tag[2] else "if true"), self.source
-        )
-        return environment.from_string(source)
+class Turn(NamedTuple):
+    ids: list[int]
+    parser: Parser
+    grammar: str | None = None  # of a call that must be made
+    opens_message: bool = False
 
 
-def check_messages(messages: object) -> None:
-    example = '{"role": "user", "content": "Hello"}'
-    if isinstance(messages, bytes) or not isinstance(messages, Sequence) or not messages:
-        raise ArgumentError(
-            f"A prompt is a str or a list of messages such as {example}, and this is "
-            f"{messages!r:.60}."
-        )
-    for message in messages:
-        if not isinstance(message, Mapping) or not all(
-            isinstance(message.get(key), str) for key in ("role", "content")
-        ):
-            hint = " For several prompts, use `generate_batch`." * isinstance(message, str | list)
+class Chat:
+    def __init__(self, source: str, for_tools: object, tokenizer: Tokenizer) -> None:
+        self.source, self._tokenizer = source, tokenizer
+        self._plain = self._for_tools = ChatTemplate(source, tokenizer.vocabulary)
+        if isinstance(for_tools, str):
+            self._for_tools = ChatTemplate(for_tools, tokenizer.vocabulary)
+
+    def turn(
+        self, prompt: object, tools: object, choice: object, variables: object, is_json: bool
+    ) -> Turn:
+        messages, listed = checked_messages(prompt), checked_tools(tools)
+        listed = [] if choice == "none" else listed
+        schemas = {it["function"]["name"]: it["function"]["parameters"] for it in listed}
+        forced = forced_names(choice, list(schemas))
+        template = self._for_tools if listed else self._plain
+        source = template.source
+        syntax = next((it for it in CALLS.values() if it.sign in source), None)
+        thinking = next((markers for sign, markers in REASONING.items() if sign in source), None)
+        if listed and not (syntax and "tools" in source):
             raise ArgumentError(
-                f"A message has a str role and a str content, as in {example}, and this is "
-                f"{message!r:.60}.{hint}"
+                "This model's chat template takes no tools, or writes calls in a way that anygemm "
+                f"cannot read. Leave tools out, or use a model such as {', '.join(CALLS)}."
             )
-        check_text(message["content"])  # now, so that a fault's place is not the template's
+        if listed and is_json:
+            raise ArgumentError("A schema leaves no room for a call. Give tools or json_schema.")
+
+        begun = ""
+        if messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
+            begun = messages[-1]["content"]
+            messages = messages if begun else messages[:-1] or messages
+        if begun and (forced or is_json):
+            raise ArgumentError(
+                "json_schema and tool_choice shape a whole answer, and the last message has begun "
+                "one. Leave that message out."
+            )
+        # Digits pass through any filter of a template, and no sender can know them.
+        mark = str(10**24 + secrets.randbelow(10**24))
+        given = {"messages": messages, "tools": listed or None} | _variables(variables)
+        try:
+            quoted = self._quoted(given, mark)
+        except RecursionError:
+            raise ArgumentError("The messages or tools are nested too deeply.") from None
+        for message in quoted["messages"]:
+            _adapt(message, source, syntax)
+        text = template.continued(quoted) if begun else template.render(quoted)
+
+        place: Place = "content" if begun else "start"
+        if thinking and _is_thinking(text, begun, *thinking):
+            place = "reasoning"
+        if forced or is_json:  # a grammar applies from the first token, so reasoning is skipped
+            if thinking and place == "reasoning":
+                text, place = f"{text}\n{thinking[1]}\n\n", "start"
+            text += "<|channel|>final<|message|>" * (is_json and syntax is HARMONY)
+        if not (listed or syntax is HARMONY):
+            syntax = None
+        parser = Parser() if is_json else Parser(syntax, schemas, thinking, place)
+        grammar = None
+        if syntax and forced:
+            calls = [(*syntax.around_arguments(name), schemas[name]) for name in forced]
+            grammar = call_grammar(calls, self._tokenizer.vocabulary)
+        return Turn(self._tokenizer.prompt_ids(text, mark), parser, grammar, not begun)
+
+    def _quoted(self, value: Any, mark: str) -> Any:
+        if isinstance(value, str):
+            return self._tokenizer.quoted(value, mark)
+        if isinstance(value, Mapping):
+            return {self._quoted(key, mark): self._quoted(it, mark) for key, it in value.items()}
+        return (
+            [self._quoted(it, mark) for it in value] if isinstance(value, list | tuple) else value
+        )
 
 
-def _refuse(reason: object) -> NoReturn:
-    raise ArgumentError(f"The model's chat template refuses these messages: {reason!s:.200}")
+def _variables(given: object) -> dict[str, Any]:
+    given = {} if given is None else given
+    if not isinstance(given, Mapping) or _RESERVED & set(given):
+        raise ArgumentError(
+            'template_args is a dict such as {"enable_thinking": False}, without '
+            f"{', '.join(sorted(_RESERVED))}, and got {given!r:.60}."
+        )
+    return dict(given)
 
 
-def _now(format: str) -> str:
-    return datetime.now().strftime(format)
+def _adapt(message: dict[str, Any], source: str, syntax: CallSyntax | None) -> None:
+    """For a template that would drop the developer's message, or the assistant's calls."""
+    if message["role"] == "developer" and "developer" not in source:
+        message["role"] = "system"
+    if syntax and "tool_calls" not in source:
+        for call in message.pop("tool_calls", ()):
+            before, after = syntax.around_arguments(call["function"]["name"])
+            arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+            message["content"] += before + arguments + after
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _is_thinking(text: str, begun: str, opening: str, closing: str) -> bool:
+    if begun:
+        return begun.lstrip().startswith(opening) and closing not in begun
+    return text.rstrip().endswith(opening)

@@ -1,12 +1,14 @@
 """Which tokens a JSON schema or a grammar allows next, by llguidance."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from anygemm.core.errors import ArgumentError
 from anygemm.llm.extra import require
 from anygemm.llm.text.tokenizer import Tokenizer
+from anygemm.llm.text.vocabulary import Kind, Vocabulary
 
 # Free white space lets a model write it for ever. The overrides refuse what cannot be kept to.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -69,6 +71,26 @@ class Grammars:
         """In llguidance's dialect of Lark."""
         matcher = self._library.LLMatcher(self._tokens, grammar, log_level=0)
         return Constraint(matcher, self._tokens.vocab_size)
+
+
+def call_grammar(
+    calls: Iterable[tuple[str, str, Mapping[str, Any]]], vocabulary: Vocabulary
+) -> str:
+    """Any one of these calls: a text, arguments that keep to a schema, and another text."""
+
+    def literal(text: str) -> str:
+        parts = filter(None, re.split(r"(<[^<>]+>|\[[A-Z_]+\])", text))
+        return " ".join(f"<[{control[it]}]>" if it in control else json.dumps(it) for it in parts)
+
+    control, choices, rules = vocabulary.ids_of_kind(Kind.CONTROL), [], []
+    for number, (before, after, schema) in enumerate(calls):
+        whole = {**schema, "type": "object", "x-guidance": _LAYOUT | _STRICT}
+        choices.append(f"{literal(before)} arguments_{number} {literal(after)}")
+        try:
+            rules.append(f"arguments_{number}: %json {json.dumps(whole, allow_nan=False)}")
+        except (TypeError, ValueError) as error:
+            raise _refusal(error) from None
+    return "\n".join([f"start: {' | '.join(choices)}", *rules])
 
 
 def _refusal(why: object) -> ArgumentError:

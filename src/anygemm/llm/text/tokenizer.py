@@ -9,6 +9,7 @@ import numpy as np
 
 from anygemm.core.errors import ArgumentError, IndexingError
 from anygemm.gguf_file import open_gguf
+from anygemm.llm import hub
 from anygemm.llm.text.subwords import ENCODERS, pre_tokenizer
 from anygemm.llm.text.vocabulary import Kind, Vocabulary, has_vocabulary
 
@@ -40,7 +41,7 @@ class Tokenizer:
     @classmethod
     def from_gguf(cls, path: str | os.PathLike[str]) -> Self:
         """It needs no weights and no device."""
-        with open_gguf(path) as file:
+        with open_gguf(hub.local_path(path)) as file:
             if not has_vocabulary(file.metadata):
                 raise ArgumentError(f"{os.fsdecode(path)} has no vocabulary. Use another file.")
             return cls(Vocabulary(file.metadata))
