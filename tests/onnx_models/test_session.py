@@ -50,8 +50,9 @@ def test_only_inputs_go_up_and_only_outputs_come_down(monkeypatch, data, feeds, 
 def test_tensors_are_fed_without_a_transfer(monkeypatch):
     session, feeds = InferenceSession(encoder(), "vulkan"), tokens(2, 7)
     (wanted,) = session.run(None, feeds)
-    session.run(None, {name: 0 * array for name, array in feeds.items()})
     tensors = {name: ag.asarray(array.T, "vulkan").T for name, array in feeds.items()}
+    session.run(None, tensors)  # checks any new kernels
+    session.run(None, {name: 0 * array for name, array in feeds.items()})
     seen = count_transfers(monkeypatch, "vulkan")
     np.testing.assert_array_equal(session.run(["y"], tensors)[0], wanted)
     assert "write" not in dict(seen)
@@ -60,6 +61,8 @@ def test_tensors_are_fed_without_a_transfer(monkeypatch):
 def test_recordings_are_bounded_and_share_the_weights(monkeypatch):
     monkeypatch.setattr("anygemm.onnx.session._MOST_RECORDINGS", 2)
     session = InferenceSession(encoder(), "vulkan")
+    for shape in [(2, 5), (1, 4)]:  # checks any new kernels
+        InferenceSession(encoder(), "vulkan").run(None, tokens(*shape))
     session.run(None, tokens(1, 3))
     seen = count_transfers(monkeypatch, "vulkan")
     for shape in [(2, 5), (1, 4), (1, 3), (2, 5)]:
@@ -193,8 +196,8 @@ def test_bad_arguments_are_refused(tmp_path):
         InferenceSession(encoder(), DEVICE, "int8")
     with pytest.raises(FileNotFoundError):
         InferenceSession(tmp_path / "none.onnx", DEVICE)
-    disordered = model("(float[1] x) => (float[1] y)", "y = Relu(a)  a = Relu(x)")
-    for data in (b"", b"not a model", encoder()[:900], disordered):
+    cyclic = model("(float[1] x) => (float[1] y)", "y = Relu(a)  a = Relu(y)")
+    for data in (b"", b"not a model", encoder()[:900], cyclic):
         with pytest.raises(ag.Error, match="not a sound ONNX model"):
             InferenceSession(data, DEVICE)
 

@@ -96,6 +96,10 @@ class Executable:
         assert isinstance(placed, Placed)
         return self._locate(placed), placed.spec
 
+    def holds(self, name: str) -> bool:
+        """Whether an output lies on the device, rather than being known to the host."""
+        return isinstance(self._outputs[name], Placed)
+
     def time(self) -> float:
         """Run again on the last feeds; the seconds by the device's clock."""
         return timed_run(self._recording)

@@ -20,9 +20,10 @@ def checked(
     feeds: Mapping[str, Any], inputs: Sequence[NodeArg], engine: Engine
 ) -> dict[str, Array | BaseTensor]:
     names = [it.name for it in inputs]
-    if not isinstance(feeds, Mapping) or set(feeds) != set(names):
-        given = list(feeds) if isinstance(feeds, Mapping) else f"a {type(feeds).__name__}"
-        raise ArgumentError(f"The model takes a dict of the inputs {names}, and was given {given}.")
+    if set(feeds) != set(names):
+        raise ArgumentError(
+            f"The model takes a dict of the inputs {names}, and was given {list(feeds)}."
+        )
     return {it.name: _checked(feeds[it.name], it, engine) for it in inputs}
 
 
@@ -47,7 +48,7 @@ def _checked(given: Any, declared: NodeArg, engine: Engine) -> Array | BaseTenso
             )
     if feed.dtype != dtype:
         raise ArgumentError(f"{what} must be {dtype}, and it is {feed.dtype}. Convert it first.")
-    if declared.shape is not None and (
+    if declared.shape and (  # ONNX Runtime holds no feed to the shape of a scalar
         len(declared.shape) != feed.ndim
         or any(
             isinstance(a, int) and a != b for a, b in zip(declared.shape, feed.shape, strict=True)

@@ -21,6 +21,17 @@ class NodeArg:
 
 
 @dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str = ""
+    graph_name: str = ""
+    domain: str = ""
+    description: str = ""
+    graph_description: str = ""
+    version: int = 0
+    custom_metadata_map: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Node:
     operator: str  # after its domain, unless that is the standard one: "com.microsoft.Gelu"
     name: str
@@ -39,6 +50,8 @@ class Graph:
     constants: Mapping[str, Array]
     inputs: Sequence[NodeArg]
     outputs: Sequence[NodeArg]
+    overridable: Sequence[NodeArg] = ()  # constants that a feed may replace
+    metadata: ModelMetadata = field(default_factory=ModelMetadata)
 
 
 def needed(nodes: Sequence[Node], outputs: Iterable[str]) -> list[Node]:

@@ -3,24 +3,38 @@
 import os
 import threading
 import zlib
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from anygemm.core.errors import ArgumentError, OutOfMemoryError, warn_caller
 from anygemm.core.op import Array, Shape
+from anygemm.graph.executable import Executable
 from anygemm.graph.memory import Workspace
 from anygemm.measure.calibration import calibrate_once
+from anygemm.onnx.binding import IOBinding, OrtValue, bound, copied, deliver, fed
 from anygemm.onnx.feeds import checked, steers
-from anygemm.onnx.graph import Graph, NodeArg
+from anygemm.onnx.graph import Graph, ModelMetadata, NodeArg
 from anygemm.onnx.loading import load
+from anygemm.onnx.options import (
+    PROVIDER,
+    Placement,
+    Providers,
+    RunOptions,
+    SessionOptions,
+    placement,
+)
+from anygemm.onnx.overflow import OverflowCheck
 from anygemm.onnx.rewrites import rewritten
 from anygemm.onnx.stops import Stage, Traced
 from anygemm.onnx.support import steering_inputs
 from anygemm.onnx.tracing import trace
+from anygemm.ops.tensor import Tensor
 from anygemm.runtime import discovery
 from anygemm.runtime.device import Device
 from anygemm.runtime.internals import engine_of
@@ -29,16 +43,6 @@ from anygemm.runtime.tensor import BaseTensor
 
 _MOST_RECORDINGS = 16
 _MOST_IDLE_BYTES = 1 << 30  # of activations, in the recordings other than the last used
-
-
-def _is_finite(array: Array) -> bool:
-    """A finite dot product of its halves settles it, and is NumPy's quickest pass over an array."""
-    flat, half = array.ravel(), array.size // 2
-    if array.dtype == np.float32:
-        with np.errstate(all="ignore"):
-            if np.isfinite(np.vdot(flat[: flat.size - half], flat[half:])):
-                return True
-    return bool(np.isfinite(flat).all())
 
 
 def _digest(graph: Graph) -> int:
@@ -58,34 +62,60 @@ def _digest(graph: Graph) -> int:
     return zlib.crc32(outline.encode(), fingerprint(arrays))
 
 
+class _Form(NamedTuple):
+    """The graph as it runs, which depends on the initializers that are fed."""
+
+    graph: Graph
+    steering: set[str]
+
+    @classmethod
+    def of(cls, graph: Graph, fed: Collection[str] = ()) -> Self:
+        inputs = [*graph.inputs, *(it for it in graph.overridable if it.name in fed)]
+        constants = {name: it for name, it in graph.constants.items() if name not in fed}
+        graph = replace(graph, inputs=inputs, constants=constants)
+        return cls(rewritten(graph), steering_inputs(graph))
+
+
 class InferenceSession(Reopens):
     """An ONNX model, from a path or from bytes, that runs wholly on one device.
 
     `precision="f16"` holds an f32 model's weights and activations in f16, so that its products
     can use matrix cores. Sums, norms, inputs and outputs stay f32. `"split"` holds all in f32, and
     multiplies on the matrix cores with each operand as two f16.
+
+    ONNX Runtime's `sess_options` and `providers` may stand in place of `device` and `precision`.
     """
 
     def __init__(
         self,
         path_or_bytes: str | os.PathLike[str] | bytes,
-        device: Device | str | None = None,
-        precision: str | None = None,
+        device: Device | str | SessionOptions | None = None,
+        precision: str | Providers | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        sess_options: SessionOptions | None = None,
+        providers: Providers | None = None,
+        disabled_optimizers: Iterable[str] | None = None,
+        enable_fallback: bool = False,
     ) -> None:
-        if precision not in (None, "f32", "split", "f16"):
-            raise ArgumentError(
-                f"A model has no precision {precision!r}. Use f32, split, f16 or None."
-            )
+        place = placement(device, precision, providers, provider_options)
+        positional = device if isinstance(device, SessionOptions) else None
+        self._options = sess_options or positional or SessionOptions()
         graph = load(path_or_bytes)
         source = path_or_bytes
-        self._source = source if isinstance(source, bytes) else str(Path(source).absolute())
+        self._source = (
+            source if isinstance(source, bytes) else str(Path(source).expanduser().absolute())
+        )
+        self._model_path = None if isinstance(source, bytes) else self._source  # optimum reads it
         self._digest = _digest(graph)
-        self._steering = steering_inputs(graph)
-        self._graph, self._precision = rewritten(graph), precision or "f32"
-        self._device, self._lock = discovery.device(device), threading.Lock()
+        self._forms = {frozenset[str](): _Form.of(graph)}
+        self._graph, self._precision = self._forms[frozenset()].graph, place.precision or "f32"
+        self._loaded = graph if graph.overridable else self._graph
+        self._device, self._lock = discovery.device(place.device), threading.Lock()
         calibrate_once(self._device)
         self._workspace: Workspace | None = None
         self._recordings: dict[Hashable, Traced] = {}  # the longest unused first
+        self._checks = WeakKeyDictionary[Executable, OverflowCheck]()
 
     @property
     def device(self) -> Device:
@@ -97,23 +127,70 @@ class InferenceSession(Reopens):
     def get_outputs(self) -> list[NodeArg]:
         return list(self._graph.outputs)
 
-    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Array]:
-        """The named outputs, or all for None. Feeds are arrays, or Tensors on the device.
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return list(self._graph.overridable)
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._graph.metadata
+
+    def get_session_options(self) -> SessionOptions:
+        return self._options
+
+    def get_providers(self) -> list[str]:
+        return [PROVIDER]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {PROVIDER: {"device": self._device.id, "precision": self._precision}}
+
+    def set_providers(
+        self,
+        providers: Providers | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        """Only the options of our own provider change anything."""
+        now = Placement(self._device, self._precision)
+        place = placement(None, None, providers, provider_options, now)
+        if place != now:
+            device = discovery.device(place.device)
+            calibrate_once(device)
+            with self._lock:
+                self._device, self._precision = device, place.precision or "f32"
+                self._workspace = None
+
+    def disable_fallback(self) -> None:
+        """No effect, since nothing falls back."""
+
+    def run(
+        self,
+        output_names: Iterable[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[Array]:
+        """The named outputs, or all for None. Feeds are arrays, OrtValues or Tensors.
 
         The first run with each set of shapes compiles and records; later ones replay.
         """
-        outputs = self._chosen(output_names)
-        with self._lock:
-            traced, feeds = self._prepared(outputs, input_feed)
-            results = traced.last(feeds).run(feeds)
-        for name, result in results.items() if self._precision == "f16" else ():
-            if not _is_finite(result):
-                warn_caller(
-                    f"The output {name!r} holds infinity or NaN. If an activation passed 65504, "
-                    "the largest f16, run the model with precision='f32'.",
-                    RuntimeWarning,
-                )
-        return [results[it.name].astype(it.dtype, copy=False) for it in outputs]
+        return cast("list[Array]", self._run(self._chosen(output_names), input_feed, run_options))
+
+    def run_with_ort_values(
+        self,
+        output_names: Iterable[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        results = self.run(output_names, input_dict_ort_values, run_options)
+        return list(map(OrtValue.ortvalue_from_numpy, results))
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        """Outputs that are bound to any device but "cpu" stay there, and are not waited for."""
+        feeds, places = bound(iobinding)
+        outputs, staying = self._chosen(places), {it for it in places if places[it] != "cpu"}
+        deliver(iobinding, outputs, self._run(outputs, feeds, run_options, staying))
 
     def close(self) -> None:
         """Give back the device's memory. Another run uploads the model again."""
@@ -135,17 +212,61 @@ class InferenceSession(Reopens):
         make = partial(InferenceSession, self._source, precision=self._precision)
         return Recipe(make, "" if isinstance(self._source, bytes) else self._source, self._digest)
 
-    def _chosen(self, names: Sequence[str] | None) -> list[NodeArg]:
+    def _chosen(self, given: Iterable[str] | None) -> list[NodeArg]:
         known = {it.name: it for it in self._graph.outputs}
-        if names is not None and not (
-            isinstance(names, list | tuple)
-            and all(isinstance(n, str) and n in known for n in names)
+        listed = isinstance(given, Iterable) and not isinstance(given, str)
+        names = list(given) if given is not None and listed else []
+        if not (given is None or listed) or not all(
+            isinstance(it, str) and it in known for it in names
         ):
             raise ArgumentError(
                 f"The model has the outputs {list(known)}. Pass a list of those, or None for all, "
-                f"not {names!r}."
+                f"not {given!r}."
             )
-        return [known[name] for name in names] if names else self.get_outputs()
+        return [known[name] for name in names] or self.get_outputs()
+
+    def _run(
+        self,
+        outputs: Sequence[NodeArg],
+        given: Mapping[str, Any],
+        options: RunOptions | None,
+        staying: Collection[str] = (),
+    ) -> list[Array | Tensor]:
+        if getattr(options, "terminate", False):
+            raise ArgumentError("The run's options have `terminate` set. Clear it to run.")
+        fetched = [it.name for it in outputs if it.name not in staying]
+        with self._lock:
+            traced, feeds = self._prepared(outputs, given)
+            executable = traced.last(feeds)
+            check = self._check(executable, outputs) if self._precision == "f16" else None
+            executable.start(feeds)
+            if check and fetched:
+                check.start()
+            kept = {name: copied(executable, name, self._device) for name in staying}
+            results = {name: executable.read(name) for name in fetched}
+            overflowed = [it for it in results if check and not check.passes(it, results[it])]
+        for name in overflowed:
+            warn_caller(
+                f"The output {name!r} holds infinity or NaN. If an activation passed 65504, "
+                "the largest f16, run the model with precision='f32'.",
+                RuntimeWarning,
+            )
+        return [
+            kept[it.name] if it.name in kept else results[it.name].astype(it.dtype, copy=False)
+            for it in outputs
+        ]
+
+    def _check(self, executable: Executable, outputs: Sequence[NodeArg]) -> OverflowCheck:
+        if executable not in self._checks:
+            names = [it.name for it in outputs]
+            self._checks[executable] = OverflowCheck(executable, names, engine_of(self._device))
+        return self._checks[executable]
+
+    def _form(self, given: Mapping[str, Any]) -> tuple[frozenset[str], _Form]:
+        overridden = frozenset(it.name for it in self._graph.overridable if it.name in given)
+        if overridden not in self._forms:
+            self._forms[overridden] = _Form.of(self._loaded, overridden)
+        return overridden, self._forms[overridden]
 
     def _prepared(
         self, outputs: Sequence[NodeArg], given: Mapping[str, Any]
@@ -157,19 +278,32 @@ class InferenceSession(Reopens):
         ):  # closed, and opened again
             self._recordings.clear()
             self._workspace = Workspace(engine, self._graph.constants.values(), self._device)
-        feeds = checked(given, self._graph.inputs, engine)
+        if not isinstance(given, Mapping):
+            raise ArgumentError(
+                f"The model takes a dict of the inputs {[it.name for it in self._graph.inputs]}, "
+                f"and was given a {type(given).__name__}."
+            )
+        overridden, (graph, steerers) = self._form(given)
+        feeds = checked({k: fed(it, self._device) for k, it in given.items()}, graph.inputs, engine)
         names = tuple(it.name for it in outputs)
-        steering = {name: np.array(feeds[name]) for name in self._steering if steers(feeds[name])}
+        steering = {name: np.array(feeds[name]) for name in steerers if steers(feeds[name])}
         shapes = {name: feed.shape for name, feed in feeds.items()}
-        key = names, *shapes.values(), *((name, it.tobytes()) for name, it in steering.items())
+        values = ((name, it.tobytes()) for name, it in steering.items())
+        key = names, overridden, *shapes.values(), *values
         recorded = self._recordings.pop(key, None)
         if recorded is None:
-            recorded = self._record(names, {**shapes, **steering}, self._workspace)
+            for array in graph.constants.values() if overridden else ():
+                self._workspace.keep(array)
+            recorded = self._record(graph, names, {**shapes, **steering}, self._workspace)
         self._recordings[key] = recorded
         return recorded, feeds
 
     def _record(
-        self, outputs: Sequence[str], feeds: Mapping[str, Shape | Array], workspace: Workspace
+        self,
+        graph: Graph,
+        outputs: Sequence[str],
+        feeds: Mapping[str, Shape | Array],
+        workspace: Workspace,
     ) -> Traced:
         kept = self._recordings
         while len(kept) >= _MOST_RECORDINGS or (
@@ -177,12 +311,12 @@ class InferenceSession(Reopens):
         ):
             del kept[next(iter(kept))]
         try:
-            return trace(self._graph, outputs, feeds, workspace, self._precision)
+            return trace(graph, outputs, feeds, workspace, self._precision)
         except OutOfMemoryError:
             if not kept:
                 raise
         kept.clear()
-        return trace(self._graph, outputs, feeds, workspace, self._precision)
+        return trace(graph, outputs, feeds, workspace, self._precision)
 
 
 def stages_of(session: InferenceSession, feeds: Mapping[str, Any]) -> list[Stage]:

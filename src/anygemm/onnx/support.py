@@ -1,6 +1,6 @@
 """What a model uses that anygemm lacks, found when it loads."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from anygemm.core.errors import UnsupportedModelError
 from anygemm.onnx.graph import TYPES, Graph, Node
@@ -19,6 +19,9 @@ class Lacks:
         places = self._places.setdefault(what, [])
         if where and where not in places[-1:]:
             places.append(where)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
 
     def refuse(self, title: str) -> None:
         if not self._places:
@@ -52,7 +55,7 @@ def check_node(node: Node, types: Mapping[str, tuple[int, str]], lacks: Lacks) -
         if name and name in types:
             number, spelled = types[name]
             if number not in TYPES:
-                lacks.add(f"the type {spelled}", name)
+                lacks.add(f"the type {spelled}", node.name)
             elif not place and TYPES[number].kind.replace("u", "i") not in operator.kinds:
                 lacks.add(f"{node.operator} on {spelled}", node.name)
     return True

@@ -65,7 +65,10 @@ def _resize(
         if node.get("mode") == "linear" and not np.array_equal(places, np.arange(size)):
             x = _interpolated(g, x, places, axis)
             continue
-        picks = _ROUNDINGS[node.get("nearest_mode", "round_prefer_floor")](places).astype(I64)
+        rounding = node.get("nearest_mode", "round_prefer_floor")
+        if rounding == "simple":  # opset 10's, as ONNX Runtime has it
+            rounding = "ceil" if factor < 1 else "floor"
+        picks = _ROUNDINGS[rounding](places).astype(I64)
         if np.array_equal(picks, np.repeat(np.arange(size), count // size)):
             repeats[axis] = count // size  # all such axes together are one strided copy
         else:
