@@ -1,4 +1,4 @@
-"""Embed each line of a text file with a BERT-style ONNX model, on the workers of a Dask cluster.
+"""Embed each line of a UTF-8 file with a BERT-style ONNX model, on the workers of a Dask cluster.
 
     pip install 'anygemm[onnx]' distributed 'tokenizers>=1'
     python examples/embed_corpus.py model.onnx tokenizer.json corpus.txt out.npy [SCHEDULER]
@@ -7,7 +7,6 @@ The session travels as a recipe, and each worker opens it on its own device, so 
 model at the same path. If a worker dies, Dask gives its batches to another.
 """
 
-import codecs
 import json
 import sys
 from pathlib import Path
@@ -36,9 +35,10 @@ def embed(session, texts):
 def tokenized(corpus, tokenizer_file):
     settings = json.loads(Path(tokenizer_file).read_bytes()) | {"padding": None}
     tokenizer = Tokenizer.from_str(json.dumps(settings)).compile()
-    with open(corpus, "rb") as file:
-        is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    text = Path(corpus).read_text("utf-16" if is_wide else "utf-8-sig")
+    try:
+        text = Path(corpus).read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        sys.exit(f"{corpus} is not UTF-8, at byte {error.start}. Convert it, as iconv does.")
     lines = text.removesuffix("\n").split("\n")
     return [list(tokenizer.encode(line).ids)[:MOST_TOKENS] for line in lines]
 

@@ -81,7 +81,7 @@ def test_embed_corpus(tmp_path):
     onnx.save(model, files[1])
     tokenizer.save(str(files[2]))
     lines = (" ".join(f"w{i}" for i in row) for row in ids)
-    files[3].write_bytes("".join(f"{line}\r\n" for line in lines).encode("utf-16"))
+    files[3].write_bytes("".join(f"{line}\r\n" for line in lines).encode())
 
     run("-c", WITH_A_DEATH, *files)
 

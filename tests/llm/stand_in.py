@@ -47,7 +47,7 @@ class StandIn:
 
     def __init__(self, file, device, context, progress, precision):
         self.vocabulary = len(file.metadata.get("tokenizer.ggml.tokens", range(256)))
-        self.context, self.device = context or 256, SimpleNamespace(id="stand-in")
+        self.context, self.device = context or 256, SimpleNamespace(id="stand-in", name="No GPU")
         self.caps, self.weight_bytes = caps_of("sim:nvidia"), 1
         self.model = SimpleNamespace(require_logits=lambda: None)
         self.cache, self.runs, self.closed = Cache(), [], False

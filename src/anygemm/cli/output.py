@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.table import Table
@@ -32,9 +32,9 @@ def print_text(text: str = "", style: str = "") -> None:
     _print(Text(plain(text), style))
 
 
-def print_piece(text: str) -> None:
+def print_piece(text: str, file: TextIO | None = None) -> None:
     """Part of a model's answer. Prose needs its line breaks, joiners and direction marks."""
-    print(_CONTROLS.sub(lambda control: plain(control[0]), text), end="", flush=True)
+    print(_CONTROLS.sub(lambda control: plain(control[0]), text), end="", file=file, flush=True)
 
 
 def print_fields(fields: Iterable[Sequence[str]]) -> None:

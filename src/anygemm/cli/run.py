@@ -1,33 +1,26 @@
 """`anygemm run`."""
 
-import io
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from functools import partial
 from typing import Annotated
 
 import typer
 
 from anygemm.cli import onnx
+from anygemm.cli.chat import chat, piped_text, show
 from anygemm.cli.options import DeviceFlag, size_option
-from anygemm.cli.output import print_piece, tell
-from anygemm.core.errors import ArgumentError, SizeError
+from anygemm.cli.output import tell
+from anygemm.core.errors import ArgumentError
 from anygemm.llm import Model
 from anygemm.llm.sampling import Sampling
-
-Message = dict[str, str]
-
-_NEW = "/new"
 
 
 def run(
     file: Annotated[
         str,
-        typer.Argument(metavar="MODEL", help="A .onnx or GGUF file, or hf:owner/repo/file.gguf."),
+        typer.Argument(metavar="MODEL", help="A .onnx or GGUF file, or hf:owner/repo:Q4_K_M."),
     ],
     prompt: Annotated[
-        str | None, typer.Argument(metavar="PROMPT", help="Leave it out to chat.")
+        str | None, typer.Argument(metavar="PROMPT", help="Piped text joins it. Leave it out to chat.")
     ] = None,
     system: Annotated[
         str | None, typer.Option(metavar="TEXT", help="A system message. Default: the template's.")
@@ -53,6 +46,10 @@ def run(
     context: Annotated[
         int | None, size_option("--context", "The most tokens held. Default: up to 4096.")
     ] = None,
+    think: Annotated[
+        bool | None,
+        typer.Option("--think/--no-think", help="Reason first, or not. Default: the template's."),
+    ] = None,
     device: DeviceFlag = None,
     inputs: onnx.InputFlag = None,
     output: onnx.OutputFlag = None,
@@ -61,7 +58,7 @@ def run(
     """Stream a language model's answer or chat with it, or run an ONNX model on arrays."""
     if onnx.is_onnx(file):
         sampling = Sampling.temperature, Sampling.top_k, Sampling.top_p
-        changed = raw or (temperature, top_k, top_p) != sampling
+        changed = raw or think is not None or (temperature, top_k, top_p) != sampling
         if changed or any(it is not None for it in (prompt, system, max_tokens, seed, context)):
             raise typer.BadParameter(
                 "an ONNX model takes --input, --output, --precision and --device alone."
@@ -74,11 +71,16 @@ def run(
         Sampling(temperature, top_k, top_p)  # before a download and an upload
     except ArgumentError as error:
         raise typer.BadParameter(str(error)) from None
-    if raw and (prompt is None or system is not None):
-        raise typer.BadParameter("it needs a PROMPT, and takes no --system.", param_hint="'--raw'")
+    if (prompt is not None or raw) and (piped := piped_text()):
+        prompt = f"{piped.rstrip()}\n\n{prompt}" if prompt and not raw else piped + (prompt or "")
+    if raw and (prompt is None or system is not None or think is not None):
+        raise typer.BadParameter(
+            "it needs a PROMPT, and takes no --system or --think.", param_hint="'--raw'"
+        )
     opening = [] if system is None else [{"role": "system", "content": system}]
 
     with Model(file, device, context=context, precision=precision) as model:
+        tell(f"device: {model.device.name} ({model.device.id}); context: {model.context:,} tokens")
         generate = partial(
             model.generate,
             max_tokens=max_tokens,
@@ -86,6 +88,7 @@ def run(
             top_k=top_k,
             top_p=top_p,
             seed=seed,
+            template_args=None if think is None else {"enable_thinking": think, "thinking": think},
         )
         if prompt is None:
             if model.chat_template is None:
@@ -93,55 +96,10 @@ def run(
                     f"{file} has no chat template, so it cannot chat. Give it a PROMPT to "
                     "continue, or use the instruction-tuned model."
                 )
-            _chat(generate, opening)
-        elif raw or (model.chat_template is None and system is None):
-            _show(generate(prompt), [])
+            chat(generate, opening)
+        elif raw or (model.chat_template is None and system is None and think is None):
+            if not raw:
+                tell(f"warning: {file} has no chat template, so the prompt is continued as it is.")
+            show(generate(prompt), [])
         else:
-            _show(generate([*opening, {"role": "user", "content": prompt}]), [])
-
-
-def _chat(generate: Callable[[list[Message]], Iterable[str]], opening: list[Message]) -> None:
-    interactive = sys.stdin.isatty()
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")  # the tokeniser then names a bad byte
-    messages = opening
-    for line in _typed_lines() if interactive else sys.stdin:
-        line = line.removeprefix("\ufeff").strip()  # Windows starts piped text with that mark
-        if line == _NEW:
-            messages = opening
-        elif line:
-            asked = [*messages, {"role": "user", "content": line}]
-            answer: list[str] = []
-            try:
-                _show(generate(asked), answer)
-            except KeyboardInterrupt:
-                if not interactive:
-                    raise
-            except (ArgumentError, SizeError) as error:
-                if not interactive:
-                    raise
-                tell(f"error: {error} Type {_NEW} to start again.")
-            if answer:
-                messages = [*asked, {"role": "assistant", "content": "".join(answer)}]
-
-
-def _typed_lines() -> Iterator[str]:
-    with suppress(ImportError):  # Windows has none
-        import readline  # noqa: F401  (importing it gives `input` editing and history)
-    tell(f"Ctrl-C stops an answer, {_NEW} forgets the conversation, and Ctrl-D leaves.")
-    while True:
-        try:
-            yield input("> ")
-        except EOFError:
-            print_piece("\n")
-            return
-
-
-def _show(pieces: Iterable[str], shown: list[str]) -> None:
-    """Prints an answer as it comes. `shown` keeps what came before an interruption."""
-    try:
-        for piece in pieces:
-            shown.append(piece)
-            print_piece(piece)
-    finally:
-        print_piece("\n")
+            show(generate([*opening, {"role": "user", "content": prompt}]), [])
