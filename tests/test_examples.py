@@ -1,12 +1,14 @@
 """The programs in `examples/` run as a user would run them."""
 
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from anygemm.llm import Model
@@ -66,6 +68,14 @@ with LocalCluster(n_workers=2, threads_per_worker=1, **options) as it, Client(it
     client.register_plugin(Saboteur(sys.argv[1]))
     embed_corpus.main(client, *sys.argv[2:])
 """
+
+
+def test_a_corpus_in_another_encoding_is_refused(tmp_path):
+    Tokenizer(models.WordLevel({"a": 0}, "a")).save(str(tmp_path / "t.json"))
+    (tmp_path / "corpus.txt").write_text("a", "utf-16")
+    tokenized = runpy.run_path(ROOT / "examples/embed_corpus.py")["tokenized"]
+    with pytest.raises(SystemExit, match="is not UTF-8, at byte 0"):
+        tokenized(tmp_path / "corpus.txt", tmp_path / "t.json")
 
 
 def test_embed_corpus(tmp_path):

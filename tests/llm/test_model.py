@@ -174,6 +174,18 @@ def test_sequences_of_a_batch_stop_on_their_own(load, parallel):
     assert model.generate_batch([]) == [] and model.generate_batch(["Q"], max_tokens=0) == [""]
 
 
+def test_a_top_p_of_0_is_greedy(load):
+    model, _ = load()
+    found = model.generate("Q", max_tokens=9, temperature=100, top_k=0, top_p=0)
+    assert "".join(found) == expected(model, "Q", 9)
+
+
+def test_a_text_to_embed_takes_eos_and_a_prompt_does_not(load):
+    model, network = load(vocabulary=byte_level(add_eos_token=True))
+    network.embed = list
+    assert model.embed(["Q"]) == [[*model.tokenize("Q"), id_of(byte_level(), "<eos>")]]
+
+
 def test_seeds(load):
     model, _ = load()
     options = {"max_tokens": 12, "temperature": 100, "top_k": 0}

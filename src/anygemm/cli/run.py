@@ -20,7 +20,8 @@ def run(
         typer.Argument(metavar="MODEL", help="A .onnx or GGUF file, or hf:owner/repo:Q4_K_M."),
     ],
     prompt: Annotated[
-        str | None, typer.Argument(metavar="PROMPT", help="Piped text joins it. Leave it out to chat.")
+        str | None,
+        typer.Argument(metavar="PROMPT", help="Piped text joins it. Leave it out to chat."),
     ] = None,
     system: Annotated[
         str | None, typer.Option(metavar="TEXT", help="A system message. Default: the template's.")
