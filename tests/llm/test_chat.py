@@ -23,8 +23,8 @@ OBJECT = f'{{"name": "f", "arguments": {JSON}}}'
 CONTROL = """<|tool_call|> [TOOL_CALLS] [ARGS] [CALL_ID] [THINK] [/THINK] <|channel|> <|message|>
 <|start|> <|end|> <|call|> <|constrain|> <|python_tag|> <|channel> <channel|>"""
 VOCABULARY = byte_level()
-VOCABULARY["tokenizer.ggml.tokens"] += CONTROL.split()
-VOCABULARY["tokenizer.ggml.token_type"] += [3] * len(CONTROL.split())
+VOCABULARY["tokenizer.ggml.tokens"] += [*CONTROL.split(), "<|tool_call>"]
+VOCABULARY["tokenizer.ggml.token_type"] += [3] * len(CONTROL.split()) + [4]
 TOKENS = VOCABULARY["tokenizer.ggml.tokens"]
 
 # What a family's template mentions, and an answer in its syntax with so many calls.
@@ -102,6 +102,7 @@ def test_a_forced_call_keeps_to_its_schema(ask, family):
     answer, text, _ = ask(template, "No", tools=TOOLS, tool_choice=choice, max_tokens=200)
     ((_, name, arguments),) = answer.tool_calls
     assert (text, name, arguments["days"]) == ("", "g", [1, True]) and len(arguments["city"]) <= 3
+    assert family != "gemma4" or TOKENS[answer.tokens[0]] == "<|tool_call>"
 
 
 @pytest.mark.parametrize(

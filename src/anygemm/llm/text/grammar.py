@@ -114,9 +114,10 @@ class _Tokens:
 
     def __call__(self, data: bytes) -> list[int]:
         """Bytes that a grammar forces, exactly: as the usual tokens, or else the longest."""
-        ids = self._tokenizer.encode(data.decode(errors="ignore"), False, parse_special=False)
-        if b"".join(self._pieces[id] for id in ids) == data:
-            return ids
+        for parses in (True, False):  # markers are tokens, unless those add no text
+            ids = self._tokenizer.encode(data.decode(errors="ignore"), False, parse_special=parses)
+            if b"".join(self._pieces[id] for id in ids) == data:
+                return ids
         ids = []
         while data:
             starts = (data[:length] for length in range(min(len(data), 32), 0, -1))
