@@ -31,7 +31,7 @@ def test_nodes_may_come_in_any_order():
 def test_a_branch_may_read_a_later_node():
     body = """y = If(c) <
         then_branch = t () => (float[2] p) { p = Abs(q)  q = Neg(a) },
-        else_branch = e () => (float[2] r) { r = Neg(x) }>
+        else_branch = e () => (float[2] y) { y = Neg(x) }>
         a = Exp(x)"""
     data = model("(float[2] x, bool c) => (float[2] y)", body)
     (y,) = InferenceSession(data, DEVICE).run(None, {"x": normal(2), "c": np.array(True)})

@@ -73,8 +73,9 @@ def sort(graph: Any) -> None:
 def _reads(node: Any) -> Iterator[str]:
     yield from node.input
     for branch in branches(node):
-        yield from (it.name for it in branch.output)
-        yield from (name for inner in branch.node for name in _reads(inner))
+        own = {it.name for it in branch.initializer} | {n for it in branch.node for n in it.output}
+        read = [it.name for it in branch.output] + [n for it in branch.node for n in _reads(it)]
+        yield from (it for it in read if it not in own)
 
 
 def name_of(node: Any) -> str:
