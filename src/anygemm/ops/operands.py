@@ -135,6 +135,10 @@ def allocated(device: Device, engine: Engine, spec: TensorSpec, like: object) ->
 def downloaded(y: BaseTensor, out: Array | BaseTensor | None) -> Any:
     """The result on the host. As in NumPy, one without axes is a scalar."""
     if isinstance(out, np.ndarray):
-        out[...] = y.numpy()
+        if out.flags.c_contiguous and described(out) == spec_of(y):
+            into = np.asarray(out).reshape(-1).view(np.uint8)
+            engine_of(y).download(memory_of(y), 0, out.nbytes, into)
+        else:
+            out[...] = y.numpy()
         return out
     return y.numpy() if y.ndim else y.numpy()[()]

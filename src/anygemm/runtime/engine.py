@@ -6,8 +6,6 @@ from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
 from anygemm import planner
 from anygemm.backends.base import Backend, Bytes, Launch
 from anygemm.core.caps import Caps, FragmentOrders, MatrixTile, Traits
@@ -21,6 +19,7 @@ from anygemm.planner.devices import known_orders, submission_work, with_orders
 from anygemm.planner.table import Table
 from anygemm.runtime import calibrations, verdicts, verification
 from anygemm.runtime.binder import Binder
+from anygemm.runtime.host_pages import HostPages
 from anygemm.runtime.pool import Allocation
 from anygemm.runtime.table_store import load_tables
 
@@ -67,6 +66,7 @@ class Engine(Binder):
         super().__init__(backend, caps)
         self.captures: dict[int, Capture] = {}  # by the thread that is recording
         self.sound: set[Shader] = set()  # shaders that have passed their check
+        self.host_pages = HostPages()
         self._tuned = tuned  # by this process
         self._table: Table | None = None
         self._plans: dict[Any, Plan[Any]] = {}
@@ -84,11 +84,14 @@ class Engine(Binder):
     def close(self) -> None:
         with self._lock:
             self._launches.clear()
+            self.host_pages.clear()
             super().close()
 
-    def download(self, memory: Allocation, offset: int, nbytes: int) -> Bytes:
+    def download(
+        self, memory: Allocation, offset: int, nbytes: int, into: Bytes | None = None
+    ) -> Bytes:
         self.refuse_while_recording("Reading from the device")
-        data = np.empty(nbytes, np.uint8)
+        data = self.host_pages.take(nbytes) if into is None else into
         with self:
             if nbytes:
                 self.backend.read(memory.buffer, offset, data)
@@ -104,6 +107,7 @@ class Engine(Binder):
         with self:
             self.backend.synchronize()
             self._scratch.clear()
+            self.host_pages.clear()
             self._launches.clear()
             self.pool.collect(most_bytes=0)
 

@@ -1,22 +1,35 @@
-"""Transfers, through a ring of mapped slots: the host fills one while the device copies another."""
+"""Transfers, through a ring of mapped slots: threads fill some while the device copies others."""
 
 import ctypes
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 
 import numpy as np
 
 from anygemm.backends.base import Bytes
 from anygemm.backends.vulkan import _generated as vk
 from anygemm.backends.vulkan import heaps
+from anygemm.backends.vulkan.copiers import Copiers
 from anygemm.backends.vulkan.device import Device
 from anygemm.backends.vulkan.hazards import Footprint
 from anygemm.backends.vulkan.memory import Allocation, Buffer, aligned
 from anygemm.backends.vulkan.queue import Queue
 
 SLOTS = 8
-SLOT_BYTES = 4 << 20  # takes the host several hundred microseconds, which dwarfs a submission
-PIECES = 4  # to a slot in a download; the host starts to copy when the first has arrived
+SLOT_BYTES = 4 << 20
+AT_ONCE = 8  # pieces that the host is copying
+AHEAD = 4  # pieces that the device is downloading; with those above, they must not fill the ring
+
+Copying = Future[None] | None
+"""None for a copy that was made at once."""
+
+
+def _piece_bytes(nbytes: int) -> int:
+    """A power of two, so that pieces fill their slots. A small transfer is not worth a thread."""
+    if nbytes <= SLOT_BYTES // 4:
+        return SLOT_BYTES // 4
+    return min(max(1 << (nbytes // AT_ONCE).bit_length(), SLOT_BYTES // 8), SLOT_BYTES // 2)
 
 
 class Staging:
@@ -36,53 +49,94 @@ class Staging:
         self._last_use = [0] * SLOTS  # submission numbers
         self._slot = 0
         self._filled = 0
+        self._copiers = Copiers()
 
     def upload(self, buffer: Buffer, offset: int, data: Bytes) -> None:
         target, start, address = buffer.locate(offset, len(data))
         self._rewind()
-        for done in range(0, len(data), SLOT_BYTES):
-            piece = data[done : done + SLOT_BYTES]
-            size = len(piece)
-            place = self._reserve(size)
-            self._mapped[place : place + size] = piece
+        step, filling = _piece_bytes(len(data)), deque[tuple[Copying, int, int, int]]()
+
+        def send(copying: Copying, place: int, done: int, size: int) -> None:
+            if copying:
+                copying.result()
             self._make_coherent(self._device.calls.vkFlushMappedMemoryRanges, place, size)
             written = [address + done, address + done + size]
-            self._last_use[self._slot] = self._queue.copy(
+            self._last_use[place // SLOT_BYTES] = self._queue.copy(
                 self._allocation.buffer,
                 target,
                 vk.BufferCopy(place, start + done, size),
                 Footprint(written, written),
                 to_host=False,
             )
-            if self._filled == SLOT_BYTES:
+            if copying and not (filling and filling[0][0] and filling[0][0].done()):
                 self._queue.flush()
+
+        try:
+            for done in range(0, len(data), step):
+                piece = data[done : done + step]
+                place = self._reserve(size := len(piece))
+                copying = self._copy(self._mapped[place : place + size], piece, len(data) > step)
+                filling.append((copying, place, done, size))
+                if len(filling) >= AT_ONCE:
+                    send(*filling.popleft())
+            while filling:
+                send(*filling.popleft())
+        except BaseException:  # Ctrl-C must leave no thread writing to the ring
+            self._copiers.stop()
+            raise
 
     def download(self, buffer: Buffer, offset: int, into: Bytes) -> None:
         source, start, address = buffer.locate(offset, len(into))
         self._rewind()
-        arriving: deque[tuple[int, int, Bytes]] = deque()
-        step = SLOT_BYTES // PIECES
-        for done in range(0, len(into), step):
-            piece = into[done : done + step]
+        step = _piece_bytes(len(into))
+        arriving, emptying = deque[tuple[int, int, Bytes]](), deque[Copying]()
+
+        def receive(submission: int, place: int, piece: Bytes) -> None:
+            self._queue.wait(submission)
             size = len(piece)
-            place = self._reserve(size)
-            self._last_use[self._slot] = submission = self._queue.copy(
-                source,
-                self._allocation.buffer,
-                vk.BufferCopy(start + done, place, size),
-                Footprint([address + done, address + done + size], []),
-                to_host=True,
-            )
-            self._queue.flush()
-            arriving.append((submission, place, piece))
-            if len(arriving) > (SLOTS - 1) * PIECES:  # the ring is coming round
-                self._receive(*arriving.popleft())
-        while arriving:
-            self._receive(*arriving.popleft())
+            self._make_coherent(self._device.calls.vkInvalidateMappedMemoryRanges, place, size)
+            emptying.append(self._copy(piece, self._mapped[place : place + size], len(into) > step))
+
+        def finish(leaving: int) -> None:
+            while len(emptying) > leaving:
+                if copying := emptying.popleft():
+                    copying.result()
+
+        try:
+            for done in range(0, len(into), step):
+                piece = into[done : done + step]
+                place = self._reserve(size := len(piece))
+                self._last_use[self._slot] = submission = self._queue.copy(
+                    source,
+                    self._allocation.buffer,
+                    vk.BufferCopy(start + done, place, size),
+                    Footprint([address + done, address + done + size], []),
+                    to_host=True,
+                )
+                self._queue.flush()
+                arriving.append((submission, place, piece))
+                while arriving and (
+                    len(arriving) > AHEAD or arriving[0][0] <= self._queue.completed
+                ):
+                    receive(*arriving.popleft())
+                finish(leaving=AT_ONCE)
+            while arriving:
+                receive(*arriving.popleft())
+            finish(leaving=0)
+        except BaseException:
+            self._copiers.stop()
+            raise
 
     def abandon(self) -> None:
         """Drop the view of the mapping, which ends as the device closes."""
+        self._copiers.stop()
         self._mapped = np.empty(0, np.uint8)
+
+    def _copy(self, target: Bytes, source: Bytes, is_one_of_many: bool) -> Copying:
+        if is_one_of_many:
+            return self._copiers.start(target, source)
+        target[:] = source
+        return None
 
     def _rewind(self) -> None:
         """An idle ring starts again, so that a loop's transfers stay in the host's caches."""
@@ -99,11 +153,6 @@ class Staging:
         place = self._slot * SLOT_BYTES + self._filled
         self._filled += aligned(size)
         return place
-
-    def _receive(self, submission: int, place: int, piece: Bytes) -> None:
-        self._queue.wait(submission)
-        self._make_coherent(self._device.calls.vkInvalidateMappedMemoryRanges, place, len(piece))
-        piece[:] = self._mapped[place : place + len(piece)]
 
     def _make_coherent(self, command: Callable[..., int], place: int, size: int) -> None:
         if not self._allocation.type.flags & heaps.COHERENT:
