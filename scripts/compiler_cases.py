@@ -102,6 +102,13 @@ def attention(device: ag.Device, heads: int, kv_heads: int, size: int, format: s
         engine_of(device).plan(Attention(q, k, k, q, kv, Causal(), **options))
 
 
+def tensor_operations(device: ag.Device, dtype: str) -> None:
+    q, k = (ag.empty((heads, 512, 128), dtype, device) for heads in (8, 2))
+    ag.layer_norm(q * 2, k[0, 0])[..., 1:].argmax(-1)
+    ag.attention(q, k, k, ag.empty((512, 512), bool, device), causal=True)
+    ag.attention(q[:, :1], k, k)
+
+
 def pool(device: ag.Device) -> None:
     x, y = (TensorSpec(View.contiguous((1, 64, side, side)), F32) for side in (80, 40))
     engine_of(device).plan(Pool(y, (x,), (Slide(3, 2, 1, 1, 1),) * 2, False, False))
@@ -157,6 +164,8 @@ def cases() -> dict[str, Case]:
     for size, format in ((64, "f16"), (128, "f16"), (128, "q8_0"), (256, "f16"), (512, "f16")):
         own = partial(attention, heads=4096 // size, kv_heads=1024 // size, size=size)
         found[f"attention {size} {format}"] = partial(own, format=format)
+    for dtype in ("float16", "bfloat16"):
+        found[f"tensors {dtype}"] = partial(tensor_operations, dtype=dtype)
     found["pool"] = pool
     found["integer product"] = integer_product
     found["delta-net"] = delta_net

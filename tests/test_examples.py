@@ -5,6 +5,7 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -14,6 +15,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from anygemm.llm import Model
 from tests.llm.anchors import write_anchor
 from tests.onnx_models import graphs
+from tests.ops.operands import attended
 
 ROOT = Path(__file__).parent.parent
 
@@ -99,3 +101,24 @@ def test_embed_corpus(tmp_path):
     total = graphs.expected(graphs.encoder(), {"ids": ids, "mask": ids * 0 + 1})[0].sum(axis=1)
     expected = total / np.linalg.norm(total, axis=1, keepdims=True)
     np.testing.assert_allclose(np.load(files[4]), expected, atol=1e-5)
+
+
+def test_transformer_block(monkeypatch):
+    monkeypatch.setenv("ANYGEMM_DEVICE", "sim:minimal")
+    it = SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / "transformer_block.py")))
+
+    def linear(x, w):
+        return x @ w.dequantize().T
+
+    def norm(x, weight):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * weight.numpy()
+
+    x = it.x.numpy().astype(float)
+    qkv = linear(norm(x, it.norms[0]), it.w_qkv).reshape(24, 8, 32).swapaxes(0, 1)
+    turned = (qkv[..., :16] + 1j * qkv[..., 16:]) * np.exp(1j * it.angles)
+    qk = np.concatenate([turned.real, turned.imag], -1)
+    heads = attended(qk[:4], qk[4:6], qkv[6:], causal=True)
+    x = x + linear(heads.swapaxes(0, 1).reshape(24, -1), it.w_out)
+    gate, up = np.split(linear(norm(x, it.norms[1]), it.w_gate_up), 2, -1)
+    expected = x + linear(gate / (1 + np.exp(-gate)) * up, it.w_down)
+    assert np.linalg.norm(it.y.numpy() - expected) < 2e-3 * np.linalg.norm(expected)

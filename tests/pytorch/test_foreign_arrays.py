@@ -61,7 +61,6 @@ def test_ids_and_bytes(kind):
     ("kind", "remedy"),
     [
         (lambda a: torch.tensor(a, requires_grad=True), r"\.detach\(\)"),
-        (lambda a: torch.tensor(a).bfloat16(), r"\.float\(\)"),
         (lambda a: OnlyDLPack(torch.tensor(a).bfloat16()), r"\.float\(\)"),
         (lambda a: torch.tensor(a).to("meta"), "on the CPU"),
         (lambda a: (torch.tensor(a) * 1j).conj().imag, "resolve_neg"),
@@ -71,6 +70,30 @@ def test_refusals_name_the_remedy(kind, remedy):
     for call in CALLS.values():
         with pytest.raises(ArgumentError, match=remedy):
             call(kind)
+
+
+def test_bfloat16_comes_from_pytorch_and_goes_back():
+    x = torch.tensor(X).bfloat16()
+    t = ag.asarray(x.T, DEVICE)
+    assert torch.equal(torch.as_tensor(t), x.T) and torch.as_tensor(t).dtype == torch.bfloat16
+    torch.testing.assert_close(torch.as_tensor(x @ t), x @ x.T)
+    for call in (it for name, it in CALLS.items() if name not in ("explain", "weight")):
+        np.testing.assert_allclose(
+            call(lambda a: torch.tensor(a).bfloat16()).astype(float),
+            call(lambda a: torch.tensor(a).bfloat16().float()).astype(float),
+            rtol=8e-3,
+        )
+
+
+@pytest.mark.parametrize(
+    "options", [{"is_causal": True}, {"attn_mask": torch.eye(5, 7).cumsum(0) > 0}]
+)
+def test_attention_means_what_pytorchs_does(options):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(2, 4, 5, 8), torch.randn(2, 2, 7, 8), torch.randn(2, 2, 7, 3)
+    theirs = torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True, **options)
+    ours = ag.attention(q, k, v, options.get("attn_mask"), "is_causal" in options, device=DEVICE)
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
 def test_a_foreign_out_is_written_through_a_view():

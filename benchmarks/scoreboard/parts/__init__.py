@@ -10,10 +10,22 @@ from benchmarks.scoreboard.parts import (
     portable,
     products,
     speculation,
+    tensors,
 )
 
 PARTS = {
     part.name: part
-    for it in (model, portable, products, dense, cublas, onnx, host, speculation, calibration)
+    for it in (
+        model,
+        portable,
+        products,
+        dense,
+        cublas,
+        onnx,
+        host,
+        tensors,
+        speculation,
+        calibration,
+    )
     for part in it.PARTS
 }

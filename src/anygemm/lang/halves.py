@@ -32,6 +32,12 @@ def narrow(value: Value) -> Value:
     return select(magnitude > 0x7F800000, 0x7E00, number) | bits >> 16 & 0x8000
 
 
+def narrow_bfloat16(value: Value) -> Value:
+    """The bits of the nearest bfloat16, ties to even, in the low half of a word."""
+    bits = value.bitcast(u32)
+    return select(bits & 0x7FFFFFFF > 0x7F800000, 0x7FC0, bits + 0x7FFF + (bits >> 16 & 1) >> 16)
+
+
 def narrow_pair(low: Value, high: Value, keeps_subnormals: bool) -> Value:
     """Two f32 as a word of f16; in one instruction, rounded as the driver likes, where it can."""
     return pack_half(vector([low, high])) if keeps_subnormals else narrow(low) | narrow(high) << 16

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from anygemm.core.bfloat16 import is_bfloat16, is_float
 from anygemm.core.op import F16, Array, Op, Precision
 from anygemm.core.ops.matmul import WORST_ELEMENT
 from anygemm.measure.parts import part_of
@@ -33,6 +34,7 @@ class Oracle:
         expected = self._expected[name]
         tolerance = tolerance_of(name, self._op.tolerance(self._arrays, precision))
         size, rounding = _rms(expected), 2.0**-11 if found.dtype == F16 else 1e-6
+        rounding = 2.0**-8 if is_bfloat16(found.dtype) else rounding
         # A single number is meant for results near 1, and a mean of many values is far smaller.
         usual = _rms(tolerance) / WORST_ELEMENT if np.ndim(tolerance) else tolerance * min(size, 1)
         in_the_mean = _rms(found - expected) <= usual + rounding * size
@@ -40,8 +42,8 @@ class Oracle:
 
 
 def _widened(array: Any) -> Any:
-    is_float = isinstance(array, np.ndarray) and array.dtype.kind == "f"
-    return array.astype(np.float64) if is_float else array
+    holds_floats = isinstance(array, np.ndarray) and is_float(array.dtype)
+    return array.astype(np.float64) if holds_floats else array
 
 
 def _rms(array: Array | float) -> float:

@@ -20,12 +20,12 @@ def compacted(array: NDArray[Any]) -> tuple[NDArray[Any], View]:
     """A view of the distinct elements, and where `array` lies in a contiguous copy of that."""
     if array.flags.c_contiguous:
         return array, View.contiguous(array.shape)
-    key, order, view = _recipe(array.shape, array.strides)
+    key, order, view = recipe(array.shape, array.strides)
     return array[key].transpose(order), view
 
 
 @lru_cache(maxsize=2048)
-def _recipe(shape: tuple[int, ...], byte_strides: tuple[int, ...]) -> _Recipe:
+def recipe(shape: tuple[int, ...], byte_strides: tuple[int, ...]) -> _Recipe:
     order = sorted(range(len(shape)), key=lambda axis: -abs(byte_strides[axis]))
     key, strides, offset, step = [_FIRST] * len(shape), [0] * len(shape), 0, 1
     for axis in reversed(order):

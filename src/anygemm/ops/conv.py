@@ -17,12 +17,14 @@ from anygemm.ops.dense import DenseArguments, DenseCall
 from anygemm.ops.matmul import gemm
 from anygemm.ops.operands import FLOAT_TYPES, allocated
 from anygemm.ops.patches import Sliding, describe_convolution
+from anygemm.ops.widening import takes_bfloat16
 from anygemm.planner.cutting import binding_room, single_stride
 from anygemm.runtime.device import Device
 from anygemm.runtime.internals import engine_of, spec_of
 from anygemm.runtime.tensor import BaseTensor
 
 
+@takes_bfloat16("x", "w", "bias")
 def conv2d(
     x: ArrayLike | BaseTensor,
     w: ArrayLike | BaseTensor,
@@ -46,14 +48,26 @@ def conv2d(
     return operands.run(_described(operands, sliding, precision, kernel))
 
 
+@takes_bfloat16("x", "w", "bias", plans=True)
 def explain(
-    x: Any, w: Any, bias: Any, out: Any, device: Any, precision: Any, kernel: Any, **sliding: Any
+    x: Any,
+    w: Any,
+    bias: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: Any,
+    out: Any,
+    device: Any,
+    precision: Any,
+    kernel: Any,
 ) -> Plan[DenseMatmul]:
     """The plan that `conv2d` would run, given all of its arguments."""
     if _is_uneven(w):
         w = _room_for(w)
     operands = convolution_operands(x, w, bias, out, device, precision, kernel)
-    return operands.plan(_described(operands, _symmetric(**sliding), precision, kernel))
+    sliding = _symmetric(stride, padding, dilation, groups)
+    return operands.plan(_described(operands, sliding, precision, kernel))
 
 
 def _described(

@@ -10,7 +10,7 @@ from anygemm.core.errors import ArgumentError
 from anygemm.core.op import Array
 from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Plan
-from anygemm.ops import conv, linear, matmul
+from anygemm.ops import attention, conv, linear, matmul
 from anygemm.runtime.device import Device
 from anygemm.runtime.tensor import BaseTensor
 from anygemm.runtime.weight import Weight
@@ -19,6 +19,7 @@ _PLANNERS: dict[Callable[..., Any], Callable[..., Plan[Any]]] = {
     linear.linear: linear.explain,
     matmul.matmul: matmul.explain,
     conv.conv2d: conv.explain,
+    attention.attention: attention.explain,
 }
 """Each takes all of its function's arguments by name."""
 

@@ -29,6 +29,7 @@ from anygemm.ops.operands import (
     require_writable,
     resident,
 )
+from anygemm.ops.widening import takes_bfloat16
 from anygemm.runtime.device import Device
 from anygemm.runtime.engine import Engine
 from anygemm.runtime.internals import memory_of, slabs_of, spec_of, stack_of, stored_of
@@ -43,6 +44,7 @@ class LinearCall(NamedTuple):
     problems: list[tuple[tuple[int, ...], QuantizedMatmul]]  # each with its matrix of the stack
 
 
+@takes_bfloat16("x", "w", "bias")
 def linear(
     x: ArrayLike | BaseTensor,
     w: Weight,
@@ -80,6 +82,7 @@ def linear(
     return downloaded(y, out) if to_host else y
 
 
+@takes_bfloat16("x", "w", "bias", plans=True)
 def explain(
     x: ArrayLike | BaseTensor,
     w: Weight,

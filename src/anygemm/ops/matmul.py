@@ -14,6 +14,7 @@ from anygemm.ops.arrays import float_array, real_array
 from anygemm.ops.batching import broadcast_shape
 from anygemm.ops.dense import NO_EPILOGUE, DenseArguments, DenseCall, Epilogue, describe, result
 from anygemm.ops.operands import described, resident
+from anygemm.ops.widening import takes_bfloat16
 from anygemm.runtime.device import Device
 from anygemm.runtime.internals import engine_of
 from anygemm.runtime.tensor import BaseTensor
@@ -21,6 +22,7 @@ from anygemm.runtime.tensor import BaseTensor
 _LARGEST_F32 = float(np.finfo(np.float32).max)
 
 
+@takes_bfloat16("a", "b")
 def matmul(
     a: ArrayLike | BaseTensor,
     b: ArrayLike | BaseTensor,
@@ -38,6 +40,7 @@ def matmul(
     return operands.run(describe_product(*operands.factors, operands.out, precision, kernel))
 
 
+@takes_bfloat16("a", "b", "c")
 def gemm(
     a: ArrayLike | BaseTensor,
     b: ArrayLike | BaseTensor,
@@ -57,7 +60,7 @@ def gemm(
     `c` broadcasts to the result, and is not read if beta is 0. Only `out=c` changes it.
     """
     scales = checked_scale("alpha", alpha), checked_scale("beta", beta)
-    flips = _flag("trans_a", trans_a), _flag("trans_b", trans_b)
+    flips = checked_flag("trans_a", trans_a), checked_flag("trans_b", trans_b)
     # As in NumPy, a Python number has no say in the result's type.
     number = isinstance(c, int | float) and not isinstance(c, np.generic)
     if number:
@@ -79,6 +82,7 @@ def gemm(
     return operands.run(call)
 
 
+@takes_bfloat16("a", "b", plans=True)
 def explain(
     a: ArrayLike | BaseTensor,
     b: ArrayLike | BaseTensor,
@@ -102,7 +106,7 @@ def checked_scale(what: str, value: Any) -> float:
     return float(number)
 
 
-def _flag(what: str, value: Any) -> bool:
+def checked_flag(what: str, value: Any) -> bool:
     # BLAS writes "N" for no transpose, which would count as true.
     if not isinstance(value, int | np.bool_ | np.integer):
         raise ArgumentError(f"{what} must be True or False, not {value!r}.")

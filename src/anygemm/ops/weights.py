@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from anygemm.core.bfloat16 import bfloat16
 from anygemm.core.errors import ArgumentError
 from anygemm.formats import find_format
 from anygemm.formats.base import Format
@@ -56,11 +57,12 @@ def _checked_shape(shape: Sequence[int], format: Format) -> list[int]:
 def _as_rows(raw: Any, format: Format, shape: tuple[int, ...]) -> NDArray[np.uint8]:
     is_bytes = isinstance(raw, bytes)
     array = np.frombuffer(raw, np.uint8) if is_bytes else host_array(raw, "raw", "uint8 bytes")
-    if array.dtype not in (np.uint8, np.dtype(_OWN_DTYPES.get(format.name, "u1"))):
+    own = bfloat16() if format.name == "BF16" else np.dtype(_OWN_DTYPES.get(format.name, "u1"))
+    if array.dtype not in (np.uint8, own):
         raise ArgumentError(
             f"A {format.name} weight is made from its bytes as uint8, not from {array.dtype}. "
-            "`anygemm.quantize` makes them; arrays of float32 and float16 can also be given as "
-            "the formats F32 and F16."
+            "`anygemm.quantize` makes them; arrays of float32, float16 and bfloat16 can also be "
+            "given as the formats F32, F16 and BF16."
         )
     wanted = (*shape[:-1], format.row_bytes(shape[-1]))
     if array.nbytes != prod(wanted):

@@ -30,7 +30,7 @@ from anygemm.planner.attention_rules import (
 )
 from anygemm.planner.cutting import MOST_SCRATCH_BYTES, binding_room, window
 from anygemm.planner.devices import builds_fragments, processors, register_budget, submission_work
-from anygemm.planner.elementwise import ELEMENT_TYPES, copy_to_scratch
+from anygemm.planner.elementwise import copy_to_scratch, element_type
 from anygemm.planner.family import Bucket, Choice, Family, Listed
 
 ManyTokens = PromptKernel | BlockKernel
@@ -134,8 +134,8 @@ class Attentions(Family[Attention]):
             "attention",
             f"{kv}, {op.kv_heads} {op.key_format} heads of {op.size}",
             "f16" if op.allows_f16 else "f32",
-            f"{ELEMENT_TYPES[op.q.dtype]}, {type(op.mask).__name__ if op.mask else 'no mask'}",
-            ELEMENT_TYPES[op.y.dtype],
+            f"{element_type(op.q.dtype)}, {type(op.mask).__name__ if op.mask else 'no mask'}",
+            element_type(op.y.dtype),
             power_above(op.batch),
             power_above(op.tokens),
             op.heads,
@@ -170,7 +170,7 @@ def _storage(op: Attention) -> Literal["f16", "q8_0", "any"]:
 def _form(op: Attention, caps: Caps) -> Form:
     def access(name: str, spec: TensorSpec) -> Access:
         wide = name not in ("mask", "page_table") and _is_aligned(spec, 4)
-        return Access(ELEMENT_TYPES[spec.dtype], "wide" if wide else "strided")
+        return Access(element_type(spec.dtype), "wide" if wide else "strided")
 
     specs = op.inputs | op.outputs
     steady = [it for it in specs if it == "sinks" or (isinstance(op.kv, Paged) and it != "mask")]

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 
+from anygemm.core.bfloat16 import is_bfloat16
 from anygemm.core.caps import MAX_PARAMS, Caps
 from anygemm.core.op import BOOL, F16, F32, I8, I32, U8, DType, TensorSpec
 from anygemm.core.ops.elementwise import (
@@ -43,7 +44,7 @@ _TOO_WIDE = (
     "Use a smaller one, or another device.",
 )
 _USUAL_TURNS, _MOST_TURNS = 4, 16  # loads of a row that an invocation holds in registers
-ELEMENT_TYPES: dict[DType, ElementType] = {
+_ELEMENT_TYPES: dict[DType, ElementType] = {
     F32: "f32",
     F16: "f16",
     I32: "i32",
@@ -51,6 +52,10 @@ ELEMENT_TYPES: dict[DType, ElementType] = {
     U8: "u8",
     BOOL: "bool",
 }
+
+
+def element_type(dtype: DType) -> ElementType:
+    return "bf16" if is_bfloat16(dtype) else _ELEMENT_TYPES[dtype]
 
 
 def most_inputs(caps: Caps) -> int:
@@ -113,7 +118,7 @@ def plan_gather(op: Gather, caps: Caps) -> Iterator[Dispatch]:
 
 def plan_pool(op: Pool, caps: Caps) -> Iterator[Dispatch]:
     y, x = op.y, op.xs[0]
-    accesses = Access(ELEMENT_TYPES[x.dtype]), Access(ELEMENT_TYPES[y.dtype])
+    accesses = Access(element_type(x.dtype)), Access(element_type(y.dtype))
     shader = PoolKernel(op.averages, op.counts_padding, op.slides, *accesses, _halves(caps))
     params = {"x_size0": x.view.shape[2], "x_size1": x.view.shape[3]}
     each = prod(slide.taps for slide in op.slides) * ELEMENT_WORK
@@ -136,7 +141,7 @@ def _is_wide(operand: TensorSpec) -> bool:
 
 
 def _access(operand: TensorSpec, width: int) -> Access:
-    dtype = ELEMENT_TYPES[operand.dtype]
+    dtype = element_type(operand.dtype)
     if width == 4 and _is_wide(operand):
         return Access(dtype, "wide")
     return Access(dtype, "strided" if operand.view.strides[-1] else "still")

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from anygemm.core.bfloat16 import is_bfloat16, is_float
 from anygemm.core.op import F16, Array, Op, Precision, Rng, Stored, TensorSpec
 from anygemm.core.plan import Plan
 from anygemm.formats import FORMATS
@@ -31,7 +32,7 @@ def fault(binder: Binder, plan: Plan[Any], precision: Precision | None) -> str |
             flat = random_buffer(spec, example.get(name), rng)
             before[name] = flat.view(np.uint8)
             memory[name] = binder.upload(before[name])
-            arrays[name] = spec.view.over(flat.astype(float) if spec.dtype.kind == "f" else flat)
+            arrays[name] = spec.view.over(flat.astype(float) if is_float(spec.dtype) else flat)
     for name, (view, dtype) in op.outputs.items():
         if name not in memory:
             memory[name] = upload_nan(binder, view.reach().stop * dtype.itemsize)
@@ -65,7 +66,8 @@ def upload_nan(binder: Binder, nbytes: int) -> Allocation:
 def mismatch(found: Array, expected: Array, tolerance: Array | float) -> str | None:
     """Where the reference is not finite, the example lay outside a function's domain."""
     with np.errstate(all="ignore"):
-        rounding = (2e-3 if found.dtype == F16 else 1e-5) * (abs(expected * 1.0) + 1)
+        last_place = 2e-3 if found.dtype == F16 else 8e-3 if is_bfloat16(found.dtype) else 1e-5
+        rounding = last_place * (abs(expected * 1.0) + 1)
         found, expected = found * 1.0, expected * 1.0
         wrong = ~(abs(found - expected) <= tolerance + rounding) & np.isfinite(expected)
     if not wrong.any():
@@ -80,8 +82,7 @@ def random_buffer(spec: TensorSpec, values: Array | None, rng: Rng) -> Array:
     """A whole buffer: Gaussian floats or small integers, with any `values` in the spec's places."""
     view, dtype = spec
     count = min(view.reach().stop, _DISTINCT_VALUES)
-    is_float = dtype.kind == "f"
-    drawn = rng.standard_normal(count, np.float32) if is_float else rng.integers(0, 9, count)
+    drawn = rng.standard_normal(count, np.float32) if is_float(dtype) else rng.integers(0, 9, count)
     flat = np.resize(drawn.astype(dtype), view.reach().stop)
     if values is not None:
         view.over(flat)[...] = values

@@ -271,7 +271,7 @@ class Attention:
     def allows_f16(self) -> bool:
         """Whether queries, keys, values and weights may be rounded to it."""
         is_exact = self.precision == "f32" and isinstance(self.kv, Contiguous)
-        return not (is_exact and any(self.inputs[name].dtype == F32 for name in "qkv"))
+        return not (is_exact and any(self.inputs[name].dtype != F16 for name in "qkv"))
 
     @property
     def band(self) -> Causal | Window | None:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from anygemm.lang import Builder, Memory, Value, f16, f16x2, f32, i32, u32, u32x2, u32x4, vector
-from anygemm.lang.halves import narrow, narrow_pair, widen
+from anygemm.lang.halves import narrow, narrow_bfloat16, narrow_pair, widen
 
-ElementType = Literal["f32", "f16", "i32", "i8", "u8", "bool"]
+ElementType = Literal["f32", "f16", "bf16", "i32", "i8", "u8", "bool"]
 _BYTES = "i8", "u8", "bool"
 INVOCATIONS = 128  # what every device allows
 
@@ -58,7 +58,7 @@ class Port:
     ) -> None:
         self._b, self._name, self._access, self._halves = b, name, access, halves
         self._words = words or b.buffer(name, u32, writable=writable)
-        self._type = f32 if access.dtype in ("f32", "f16") else i32
+        self._type = f32 if access.dtype in ("f32", "f16", "bf16") else i32
 
     def row(self, indices: Sequence[Value]) -> Value:
         """Where a row starts, from its indices on the axes before the last."""
@@ -76,6 +76,9 @@ class Port:
         if self._access.dtype == "f16":
             pairs = self._words.view(u32x2)[at]
             return [x for word in pairs for x in widen(word, self._halves.subnormals)]
+        if self._access.dtype == "bf16":
+            pairs = self._words.view(u32x2)[at]
+            return [it.bitcast(f32) for word in pairs for it in (word << 16, word & 0xFFFF0000)]
         if self._access.dtype in _BYTES:
             word = self._words[at]
             return [self._low_byte(word >> 8 * i) for i in range(4)]
@@ -84,6 +87,8 @@ class Port:
     def element(self, at: Value) -> Value:
         if self._access.dtype == "f16":
             return widen(self._words[at >> 1] >> (at & 1) * 16, self._halves.subnormals)[0]
+        if self._access.dtype == "bf16":
+            return (self._words[at >> 1] >> (at & 1) * 16 << 16).bitcast(f32)
         if self._access.dtype in _BYTES:
             return self._low_byte(self._words[at >> 2] >> (at & 3) * 8)
         return self._words[at].bitcast(self._type)
@@ -97,6 +102,9 @@ class Port:
         if self._access.dtype == "f16":
             pairs = [narrow_pair(values[i], values[i + 1], self._halves.subnormals) for i in (0, 2)]
             self._words.view(u32x2)[at] = vector(pairs)
+        elif self._access.dtype == "bf16":
+            bits = [narrow_bfloat16(value) for value in values]
+            self._words.view(u32x2)[at] = vector([bits[i] | bits[i + 1] << 16 for i in (0, 2)])
         elif self._access.dtype in _BYTES:
             first, *others = ((it.bitcast(u32) & 0xFF) << 8 * i for i, it in enumerate(values))
             self._words[at] = sum(others, first)
@@ -106,6 +114,8 @@ class Port:
     def store(self, at: Value, value: Value) -> None:
         if self._access.dtype in _BYTES:
             self._words.store_bits(at >> 2, (at & 3) * 8, 0xFF, value.bitcast(u32) & 0xFF)
+        elif self._access.dtype == "bf16":
+            self._words.store_bits(at >> 1, (at & 1) * 16, 0xFFFF, narrow_bfloat16(value))
         elif self._access.dtype != "f16":
             self._words[at] = value.bitcast(u32)
         elif self._halves.stores:
