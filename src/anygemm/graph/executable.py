@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
+from math import prod
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -135,12 +136,12 @@ class Executable:
 
     def _read(self, placed: Placed, into: Array | None) -> Array:
         (view, dtype), memory = placed.spec, self._locate(placed)
-        array = np.empty(view.shape, dtype) if into is None else into
-        if array.size:
-            data = array.reshape(-1).view(np.uint8)
-            with self._engine:
-                self._engine.backend.read(memory.buffer, view.offset * dtype.itemsize, data)
-        return array
+        if into is None:
+            pages = self._engine.host_pages.take(prod(view.shape) * dtype.itemsize)
+            into = pages.view(dtype).reshape(view.shape)
+        data = into.reshape(-1).view(np.uint8)
+        self._engine.download(memory, view.offset * dtype.itemsize, len(data), data)
+        return into
 
     def _located(self, job: Job) -> tuple[Op, dict[str, Allocation]]:
         operands = {name: self._locate(it) for name, it in job.operands.items()}
