@@ -153,6 +153,12 @@ def test_attention_takes_arrays_and_is_explained():
     assert "attention of 6 tokens" in str(ag.explain(ag.attention, q, k, v, device="sim"))
 
 
+def test_an_assigned_array_is_converted_once():
+    t = ag.zeros(2, np.int32, "sim")
+    t[...] = [2.0**24 + 1, -2.5]
+    assert t.numpy().tolist() == [2**24 + 1, -2]
+
+
 def test_operations_are_recorded():
     t = ag.zeros((2, 3), device="sim")
     with t.device.record() as step:

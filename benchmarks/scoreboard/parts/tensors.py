@@ -26,7 +26,10 @@ def measure_arrays(options: Options) -> Iterator[Reading]:
     for name, product in [(OURS, ag.matmul), *[(NUMPY, np.matmul)] * (not options.ours)]:
         last = [product(a, b)]
         (seconds,) = median_seconds([partial(_host_seconds, product, a, b, last)], *pace)
-        error, version = error_of(a, b, last.pop), np.__version__ if name == NUMPY else ""
+        error, version = (
+            error_of(a, b, last.pop),
+            f"NumPy {np.__version__}" if name == NUMPY else "",
+        )
         yield Reading({"side": side}, name, seconds, "", error, ERROR_BOUNDS["f32"], version)
 
 

@@ -14,6 +14,7 @@ from anygemm.core.terms import Call, Read, Term
 from anygemm.core.views import View
 from anygemm.ops.eager import Place, copy_into, room, run, spread, viewed
 from anygemm.ops.elements import apply
+from anygemm.ops.matmul import checked_scale
 from anygemm.ops.shapes import checked_axes, checked_axis, reshape, transpose
 from anygemm.ops.types import cast, promoted
 from anygemm.runtime.internals import spec_of
@@ -46,8 +47,8 @@ def layer_norm(
 
 
 def _normalised(kind: RowKind, t: Any, axis: Any, others: dict[str, Any], eps: Any) -> Any:
-    if not hasattr(eps, "__float__") or not 0 <= (eps := float(eps)) < 1e38:
-        raise ArgumentError(f"eps must be a finite number from 0 up, not {eps!r}.")
+    if (eps := checked_scale("eps", eps)) < 0:
+        raise ArgumentError(f"eps must not be negative, and it is {eps}.")
     named = [("t", t), *(it for it in others.items() if it[1] is not None)]
     place = Place(named)
     xs = [place.tensor(it, what) for what, it in named]

@@ -13,7 +13,7 @@ from anygemm.core.bfloat16 import is_bfloat16
 from anygemm.core.errors import ArgumentError
 from anygemm.core.op import Array
 from anygemm.ops import shapes
-from anygemm.ops.arrays import held_array
+from anygemm.ops.arrays import held_array, real_array
 from anygemm.ops.eager import Place, converted, copy_into, is_number
 from anygemm.ops.elements import apply
 from anygemm.ops.matmul import matmul
@@ -81,8 +81,11 @@ class Tensor(BaseTensor):
         number: Any = value.item() if isinstance(value, np.generic) else value
         if is_number(number):
             copy_into(self[key], place.number(number, self.dtype))
-        else:
-            copy_into(self[key], place.tensor(value, "value"))
+        elif isinstance(value, Tensor):
+            copy_into(self[key], value)
+        else:  # converted here, since float32 or int32 on the way might not hold it
+            array = real_array(value, "value").astype(self.dtype, copy=False)
+            copy_into(self[key], place.tensor(array, "value"))
 
     def astype(self, dtype: DTypeLike) -> Tensor:
         """A contiguous copy. Floats saturate as they become integers."""

@@ -6,6 +6,7 @@ from inspect import signature
 from typing import Any, ParamSpec, TypeVar
 
 from anygemm.core.bfloat16 import bfloat16, is_bfloat16
+from anygemm.core.errors import ArgumentError
 from anygemm.core.op import F32, TensorSpec
 from anygemm.core.views import View
 from anygemm.ops.arrays import real_array
@@ -62,7 +63,11 @@ def _widened_call(
     if _is_narrow(out):
         require_writable(out, ())
         given["out"] = place.allocated(TensorSpec(View.contiguous(out.shape), F32))
-    y = function(**given)
+    try:
+        y = function(**given)
+    except ArgumentError as error:
+        error.add_note("bfloat16 is widened to float32, and is named so here.")
+        raise
     if plans or not isinstance(y, BaseTensor) or y is out:
         return y
     if isinstance(out, BaseTensor):
