@@ -13,6 +13,9 @@ from anygemm.planner.devices import recognised
 from anygemm.planner.devices.families import gpu_family
 from anygemm.planner.table import Entry, Table, bucket_of
 from anygemm.runtime.internals import compiling_twin, engine_of
+from anygemm.llm.network import Network
+from tests.llm.models import write_model
+from tests.llm.reference import Reference, worst_error
 from tests.oracle import Sample, assert_close, caps_of, check, gaussian, problem_of, simulated
 
 
@@ -65,6 +68,16 @@ def test_each_familys_default_plans_are_right(profile):
         check(gaussian(m, 256), sample, device)
     a, b = gaussian(40, 64, dtype=np.float16), gaussian(64, 48, dtype=np.float16)
     assert_close(ag.matmul(a, b, device=device), a, b.T.astype(float), "f16")
+
+
+@pytest.mark.parametrize("profile", ["ampere", "apple", "arc", "rdna2", "rdna4", "xe", "xe2"])
+def test_a_models_passes_are_right_on_each_family(profile, tmp_path):
+    path = write_model(tmp_path / "m.gguf", layers=1, heads=2, kv_heads=1, head=32)
+    ids = np.arange(21)
+    with ag.open_gguf(path) as file:
+        network = Network(file, f"sim:{profile}", context=64)
+    found = [network.prompt(ids[:20]), network.step(ids[20:], [0], [20])[0]]
+    assert worst_error(np.stack(found), Reference(path).logits(ids, [19, 20])) < 5e-3
 
 
 @pytest.mark.parametrize(("profile", "lanes"), [("rdna3", 32), ("rdna4", 32)])
