@@ -8,12 +8,12 @@ import pytest
 import anygemm as ag
 from anygemm.backends.simulator import PROFILE_NAMES
 from anygemm.core.statistics import spills
+from anygemm.llm.network import Network
 from anygemm.planner import plan
 from anygemm.planner.devices import recognised
 from anygemm.planner.devices.families import gpu_family
 from anygemm.planner.table import Entry, Table, bucket_of
 from anygemm.runtime.internals import compiling_twin, engine_of
-from anygemm.llm.network import Network
 from tests.llm.models import write_model
 from tests.llm.reference import Reference, worst_error
 from tests.oracle import Sample, assert_close, caps_of, check, gaussian, problem_of, simulated
