@@ -102,6 +102,14 @@ def test_constants_of_other_types_may_be_cast(body):
     agrees(data, {"x": normal(2)})
 
 
+@pytest.mark.parametrize("indices", [[1, 5], [[0, 1], [1, 2]]])
+def test_an_initializer_may_be_sparse(indices):
+    proto = parsed("g (float[2, 3] x) => (float[2, 3] y) { y = Add(x, w) }")
+    parts = map(onnx.numpy_helper.from_array, (normal(2), np.array(indices)), ("w", "at"))
+    proto.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [2, 3]))
+    agrees(proto.SerializeToString(), {"x": normal(2, 3)})
+
+
 def test_each_obstacle_has_its_node():
     body = """
         [first] a = Cast<to=11>(x)  [second] b = com.example.Odd(x)

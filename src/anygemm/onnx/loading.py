@@ -96,8 +96,7 @@ def _graph(model: Any, title: str, external: ExternalData) -> Graph:
     opset = max(it.version * (it.domain in conversions.STANDARD) for it in model.opset_import)
     if opset > NEWEST_OPSET:
         reader.lacks.add(f"opset {opset} (the newest is {NEWEST_OPSET})")
-    if source.sparse_initializer:
-        reader.lacks.add("sparse initializers")
+    _densify(source, external)
     conversions.sort(source)
     unnest(source)
     _drop_unread_extras(source)
@@ -113,6 +112,17 @@ def _graph(model: Any, title: str, external: ExternalData) -> Graph:
     reader.lacks.refuse(title)
     _require_order(graph)
     return graph
+
+
+def _densify(graph: Any, external: ExternalData) -> None:
+    budget = HostBudget([])
+    for sparse in graph.sparse_initializer:
+        values, indices = _array(sparse.values, external), _array(sparse.indices, external)
+        budget.spend(abs(prod(sparse.dims)) * values.itemsize)
+        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        flat = np.ravel_multi_index(tuple(indices.T), dense.shape) if indices.ndim == 2 else indices
+        dense.flat[flat] = values
+        graph.initializer.append(onnx.numpy_helper.from_array(dense, sparse.values.name))
 
 
 def _drop_unread_extras(graph: Any) -> None:
