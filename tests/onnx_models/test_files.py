@@ -60,6 +60,11 @@ def test_old_opsets_and_standard_functions(opset, body):
     agrees(model(IMAGE, body, opset, **constants, **scales), {"x": normal(1, 2, 5, 6)})
 
 
+def test_a_standard_function_may_branch():
+    data = model("(float[1, 2, 3] x) => (float[] y)", "y = AffineGrid(x, n)", 20, n=[1, 1, 3, 4])
+    agrees(data, {"x": normal(1, 2, 3)})
+
+
 def test_functions_of_the_model_are_inlined():
     functions = """
         <domain: "own", opset_import: ["" : 18, "own" : 1]>

@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 import onnx.inliner
 
-from anygemm.onnx.branches import branches, walk
+from anygemm.onnx.branches import branches, unnest, walk
 from anygemm.onnx.limits import MOST_NODES
 from anygemm.onnx.support import OLDEST_OPSET
 
@@ -156,10 +156,15 @@ def _beside(node: Any, graph: Any) -> Any:
     def renamed(name: str) -> str:
         return name if name in kept else f"{first} ({name})"
 
+    unnest(graph)
     del graph.value_info[:]
     for tensor in graph.initializer:
         tensor.name = renamed(tensor.name)
-    for part in graph.node:
+    for part in walk(graph):
+        for branch in branches(part):
+            del branch.value_info[:]
+            for output in branch.output:
+                output.name = renamed(output.name)
         part.name = name_of(node)
         for names in (part.input, part.output):
             names[:] = list(map(renamed, names))
