@@ -61,8 +61,8 @@ def test_old_opsets_and_standard_functions(opset, body):
 
 
 def test_a_standard_function_may_branch():
-    data = model("(float[1, 2, 3] x) => (float[] y)", "y = AffineGrid(x, n)", 20, n=[1, 1, 3, 4])
-    agrees(data, {"x": normal(1, 2, 3)})
+    data = model("(float[2, 2, 3] x) => (float[] y)", "y = AffineGrid(x, n)", 20, n=[2, 1, 3, 4])
+    agrees(data, {"x": normal(2, 2, 3)})
 
 
 def test_functions_of_the_model_are_inlined():
