@@ -9,6 +9,7 @@ import numpy as np
 
 from tests.gguf_file.files import finish
 from tests.llm.families import shapes_of, writer_of
+from tests.llm.vocabularies import add_metadata
 
 Type = gguf.GGMLQuantizationType
 _SIZES = (
@@ -133,13 +134,18 @@ def floats(architecture: str, name: str, shape: tuple[int, ...], rng: np.random.
     return np.broadcast_to(values, shape).astype(np.float32)
 
 
-def write(path: Path, architecture: str, keys: dict[str, Any]) -> None:
+def write(
+    path: Path, architecture: str, keys: dict[str, Any], vocabulary: dict[str, Any] | None = None
+) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial, rng = path.with_suffix(".partial"), np.random.default_rng(0)
     out, shapes = (
         writer_of(partial, architecture, keys),
         shapes_of(architecture, keys, keys["vocab_size"]),
     )
+    if vocabulary:
+        del out.kv_data[0]["tokenizer.ggml.model"]
+        add_metadata(out, vocabulary)
     # Every matrix is a stretch of one pool, the size of the embedding, or repeats it.
     size = prod(shapes["token_embd.weight"]) // 256
     pools = {kind: random_blocks(kind, size, rng) for kind in (Type.Q4_K, Type.Q6_K)}

@@ -45,7 +45,7 @@ class Cache(dict):
 class StandIn:
     chunk, logit_rows, tensors = 64, 32, 1
 
-    def __init__(self, file, device, context, progress, precision):
+    def __init__(self, file, device, context, progress, precision, kv_cache):
         self.vocabulary = len(file.metadata.get("tokenizer.ggml.tokens", range(256)))
         self.context, self.device = context or 256, SimpleNamespace(id="stand-in", name="No GPU")
         self.caps, self.weight_bytes = caps_of("sim:nvidia"), 1

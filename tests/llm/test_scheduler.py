@@ -257,6 +257,26 @@ def test_on_a_device(tmp_path, monkeypatch):
             assert found.logprob == pytest.approx(row[found.id], abs=0.02)
 
 
+def test_a_draft_model_and_a_schema_over_a_q8_0_cache(tmp_path, monkeypatch):
+    path = write_anchor(tmp_path / "m.gguf", "qwen3")
+    monkeypatch.setattr(speculation.PassCost, "best_count", lambda _, odds, *__: min(len(odds), 3))
+    prompt, schema = [81, 82, 86, 90], {"type": "array", "items": {"type": "boolean"}}
+    with Model(path, "vulkan", context=64, kv_cache="q8_0") as model:
+        answer = model.generate(prompt, max_tokens=6, seed=1, logprobs=0, speculate=path)
+        list(answer)
+        assert answer.usage.accepted_tokens == answer.usage.drafted_tokens == 3  # it is its own
+        rows = Reference(path).logits(prompt + answer.tokens)[len(prompt) - 1 : -1]
+        wanted = rows[range(6), answer.tokens] - np.logaddexp.reduce(rows, axis=1)
+        np.testing.assert_allclose([it.logprob for it in answer.logprobs], wanted, atol=0.05)
+        assert model.scheduler.network.cache.layer(0)[1].dtype == np.int32
+
+        schema |= {"minItems": 1, "maxItems": 1}
+        text = "".join(model.generate(prompt, seed=1, json_schema=schema, speculate=path))
+        assert text in ("[true]", "[false]")
+    with pytest.raises(ValueError, match="kv_cache"):
+        Model(path, "sim:nvidia", kv_cache="q4_0")
+
+
 @pytest.mark.parametrize("case", ["qwen35", "phi3 fused"])
 def test_drafts_are_taken_back_from_recurrent_and_sliding_layers(tmp_path, case):
     path = write_family(tmp_path / "m.gguf", case, CASES[case])

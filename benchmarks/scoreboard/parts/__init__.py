@@ -9,6 +9,7 @@ from benchmarks.scoreboard.parts import (
     onnx,
     portable,
     products,
+    serving,
     speculation,
     tensors,
 )
@@ -25,6 +26,7 @@ PARTS = {
         host,
         tensors,
         speculation,
+        serving,
         calibration,
     )
     for part in it.PARTS

@@ -12,6 +12,7 @@ from anygemm.cli.explain import explain
 from anygemm.cli.inspect import inspect
 from anygemm.cli.report import report
 from anygemm.cli.run import run
+from anygemm.cli.serve import serve
 from anygemm.cli.tune import tune
 
 app = typer.Typer(
@@ -21,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, devices, inspect, explain, bench, tune, report, run):
+for command in (demo, devices, inspect, explain, bench, tune, report, run, serve):
     app.command()(command)
 
 

@@ -40,7 +40,8 @@ class Model(Reopens):
     """A GGUF model on a device. `path` is a file, any shard of one, or `hf:owner/repo:Q4_K_M`.
 
     `context` is the most tokens that one sequence may hold. `precision` is that of the products;
-    by default, activations are int8 where that is faster. Threads may share a model.
+    by default, activations are int8 where that is faster. A `kv_cache` in "q8_0" takes about half
+    the memory. Threads may share a model.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Model(Reopens):
         context: int | None = None,
         progress: bool = True,
         precision: str | None = None,
+        kv_cache: str = "f16",
     ) -> None:
         on_hub = str(path) if hub.is_remote(path) else None
         path = hub.local_path(path, partial(_check_ahead, context=context))
@@ -66,11 +68,12 @@ class Model(Reopens):
                 if source and isinstance(source, str):
                     for_tools = file.metadata.get("tokenizer.chat_template.tool_use")
                     self._chat = Chat(source, for_tools, self._tokenizer)
-            network = Network(file, device, context, progress, precision)
+            network = Network(file, device, context, progress, precision, kv_cache)
             absolute, self._fingerprint = identity_of(file)
             self._source = on_hub or absolute
         self._path, self._context, self._device = os.fsdecode(path), network.context, network.device
-        self._scheduler, self._precision = Scheduler(network), precision
+        self._scheduler = Scheduler(network)
+        self._formats: dict[str, Any] = {"precision": precision, "kv_cache": kv_cache}
         self._grammars: Grammars | None = None
         self._drafts: dict[str, Model] = {}  # by their paths
         self._loading = threading.Lock()
@@ -241,9 +244,7 @@ class Model(Reopens):
         return f"{self._path!r} on {self._device.id}, context {self._context}"
 
     def _recipe(self) -> Recipe:
-        make = partial(
-            Model, self._source, context=self._context, progress=False, precision=self._precision
-        )
+        make = partial(Model, self._source, context=self._context, progress=False, **self._formats)
         return Recipe(make, self._source, self._fingerprint)
 
     def _drafter(self, speculate: Speculate) -> Drafter | None:
@@ -274,7 +275,7 @@ class Model(Reopens):
                 "smaller model of the same family."
             )
         context = min(self._context, trained) if isinstance(trained, int) else self._context
-        return Model(path, self._device, context=context, precision=self._precision)
+        return Model(path, self._device, context=context, **self._formats)
 
     def _require_grammars(self) -> Grammars:
         with self._loading:

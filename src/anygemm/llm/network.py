@@ -4,14 +4,14 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from anygemm.core.errors import ArgumentError, DeviceError, FormatError, IndexingError, SizeError
 from anygemm.core.op import I32, Array, TensorSpec
-from anygemm.core.ops.attention import PassShape
+from anygemm.core.ops.attention import CacheFormat, PassShape
 from anygemm.core.ops.sample import Draw
 from anygemm.core.progress import Progress
 from anygemm.gguf_file.file import GgufFile
@@ -60,13 +60,15 @@ class Network:
         context: int | None = None,
         progress: bool = True,
         precision: str | None = None,
+        kv_cache: str = "f16",
     ) -> None:
+        require_one_of("kv_cache", kv_cache, get_args(CacheFormat))
         require_one_of("precision", precision, ("f32", "f16", "int8"))
         self.model = model = read_outline(file, context)
         self.vocabulary, self.context = model.vocabulary, model.context
         self.device = discovery.device(device)
         self._engine = engine = engine_of(self.device)
-        self._budget = Budget(model, engine)
+        self._budget = Budget(model, engine, cast(CacheFormat, kv_cache or "f16"))
         total = self._budget.weight_bytes
         calibrate_once(self.device, progress)
         self.precision = precision or model_precision(engine.caps)
@@ -107,6 +109,12 @@ class Network:
         The cache holds them all at full length, or half as many as often as memory demands.
         """
         with self._lock:
+            with suppress(ArgumentError, FormatError):  # `embed` tells its own caller
+                longest = min(self.context, self.chunk)  # too many shapes to record: this compiles
+                for bits in range(max(longest.bit_length() - 3, 1)):
+                    self.embed([[0] * (longest >> bits)])
+            if self.model.is_encoder:
+                return
             for held in (sequences >> bits for bits in range(sequences.bit_length() - 1)):
                 with suppress(MemoryError, SizeError):
                     self.reserve(held, is_final=True)

@@ -51,8 +51,12 @@ class Outline:
     def trained_context(self) -> int:
         return self.keys.count("context_length")
 
+    @property
+    def is_encoder(self) -> bool:
+        return self.keys.architecture in ENCODERS
+
     def require_logits(self) -> None:
-        if self.keys.architecture in ENCODERS:
+        if self.is_encoder:
             raise ArgumentError(
                 f"A {self.keys.architecture} model has no logits and writes no text. Use `embed`."
             )
