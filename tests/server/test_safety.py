@@ -11,6 +11,7 @@ import threading
 import time
 from contextlib import closing
 from functools import partial
+from itertools import product
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -234,3 +235,18 @@ def test_sigterm_tells_clients_and_ends_cleanly(tmp_path, request):
             assert (process.wait(30), process.stderr.read()) == (0, "")
         finally:
             process.kill()
+
+
+def test_no_value_of_any_field_is_the_servers_fault(scripted):
+    server = scripted().server
+    values = [-1, 10**30, 1e999, True, "", "\ud800", [], [[]], [10**30], [None], {}, {"1": {}}]
+    shared = "max_tokens seed n stop temperature top_k logit_bias logprobs response_format"
+    chat = "messages tools tool_choice chat_template_kwargs top_logprobs stream_options"
+    for path, usual, names in [
+        ("/v1/chat/completions", {"messages": HELLO}, f"{shared} {chat}"),
+        ("/v1/completions", {"prompt": "Q"}, "prompt logprobs"),
+    ]:
+        for name, value in product(names.split(), values):
+            asked = usual | {"max_tokens": 1, name: value}
+            asked |= {"stop": list("QRVWXYZ")} if name == "max_tokens" else {}
+            assert call(server, path, (), json.dumps(asked))[0] in (200, 400, 413), (name, value)

@@ -31,6 +31,8 @@ def http_error(error: Exception) -> HttpError:
         return HttpError(400, str(error), "context_length_exceeded")
     if isinstance(error, ArgumentError | IndexingError):
         return HttpError(400, str(error))
+    if isinstance(error, RecursionError):
+        return HttpError(400, "The request is nested too deeply. Flatten it.")
     if isinstance(error, DeviceError):
         return HttpError(503, f"The device failed, and the model is loading again. {error}")
     if isinstance(error, Error):
