@@ -1,5 +1,6 @@
 """Recordings, and the caches that eager calls share with them."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -154,3 +155,43 @@ def test_a_recording_cut_into_several_submissions_on_vulkan(monkeypatch):
     assert len(step._capture.batches) > 1
     step.run()
     assert (y.numpy() == 2**6).all()
+
+
+def test_a_result_cannot_be_used_before_its_recording_runs():
+    device = oracle.simulated("minimal")
+    w, x = Sample.encoding(2 * np.eye(32), "F16").on(device), ag.asarray(X, device)
+    with device.record() as first:
+        y, overwritten = ag.linear(x, w), x + x
+    with device.record() as second:
+        z = y + y
+    for use in y.numpy, y[0].numpy, lambda: ag.linear(y, w), lambda: y + 1, second.run, z.numpy:
+        with pytest.raises(ArgumentError, match="no values yet"):
+            use()
+    overwritten[...] = 3
+    assert (overwritten.numpy() == 3).all()
+    first.run()
+    second.run()
+    np.testing.assert_allclose(z.numpy(), 4 * X, rtol=1e-3)
+
+
+def test_another_tasks_products_are_not_recorded():
+    device = oracle.simulated("minimal")
+    w, x, y = SAMPLE.on(device), ag.asarray(X, device), blank(device, 1, 32)
+
+    async def record():
+        with device.record() as step:
+            await asyncio.sleep(0)
+            ag.linear(x, w, out=y)
+        return step
+
+    async def multiply():
+        return ag.linear(x, w).numpy()
+
+    async def both():
+        return await asyncio.gather(record(), multiply())
+
+    step, product = asyncio.run(both())
+    assert_close(product, X, SAMPLE.values, "f16")
+    assert np.isnan(y.numpy()).all()
+    step.run()
+    assert_close(y.numpy(), X, SAMPLE.values, "f16")

@@ -1,10 +1,12 @@
 """An open device: its plans, its checks and its queue."""
 
+import sys
 import threading
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any, NamedTuple, TypeVar
+from weakref import ref
 
 from anygemm import planner
 from anygemm.backends.base import Backend, Bytes, Launch
@@ -41,6 +43,8 @@ class Capture:
     most_work: int  # in one batch
     batches: list[list[Launch]] = field(default_factory=list)  # one submission each
     memory: set[Allocation] = field(default_factory=set)  # kept out of the pool
+    results: set[ref[Allocation]] = field(default_factory=set)  # unwritten until it runs
+    needs: set[ref[Allocation]] = field(default_factory=set)  # results of other recordings
     batch_work: int = 0
 
     def add(self, launches: Sequence[Launch], memory: Iterable[Allocation], work: int) -> None:
@@ -50,6 +54,15 @@ class Capture:
         self.batches[-1] += launches
         self.batch_work += work
         self.memory.update(memory)
+
+
+def caller() -> tuple[int, object]:
+    """This thread, and its running asyncio task if it has one."""
+    asyncio = sys.modules.get("asyncio")  # slow to import
+    try:
+        return threading.get_ident(), asyncio and asyncio.current_task()
+    except (RuntimeError, AttributeError):  # no loop runs, or another thread is still importing
+        return threading.get_ident(), None
 
 
 def _remember(cache: dict[Key, Cached], key: Key, value: Cached) -> Cached:
@@ -64,7 +77,8 @@ class Engine(Binder):
 
     def __init__(self, backend: Backend, caps: Caps, tuned: Table) -> None:
         super().__init__(backend, caps)
-        self.captures: dict[int, Capture] = {}  # by the thread that is recording
+        self.captures: dict[tuple[int, object], Capture] = {}  # by the `caller` that is recording
+        self.unwritten: set[ref[Allocation]] = set()  # results of recordings that have not run
         self.sound: set[Shader] = set()  # shaders that have passed their check
         self.host_pages = HostPages()
         self._tuned = tuned  # by this process
@@ -87,10 +101,20 @@ class Engine(Binder):
             self.host_pages.clear()
             super().close()
 
+    def allocate(self, nbytes: int) -> Allocation:
+        with self:
+            memory = self.pool.take(nbytes)
+            if self.captures and (capture := self._own_capture()):
+                self.unwritten.add(result := ref(memory, self.unwritten.discard))
+                capture.results.add(result)
+            return memory
+
     def download(
         self, memory: Allocation, offset: int, nbytes: int, into: Bytes | None = None
     ) -> Bytes:
         self.refuse_while_recording("Reading from the device")
+        if self.unwritten:
+            self.refuse_unwritten({ref(memory)})
         data = self.host_pages.take(nbytes) if into is None else into
         with self:
             if nbytes:
@@ -117,11 +141,37 @@ class Engine(Binder):
             return self.backend.free_bytes()
 
     def refuse_while_recording(self, what: str) -> None:
-        if threading.get_ident() in self.captures:
+        if self.captures and self._own_capture():
             raise ArgumentError(
                 f"{what} cannot be recorded: nothing runs until `run()`. Inside `record()` use "
                 "only Tensors from `asarray`, and read results after the recording has run."
             )
+
+    def refuse_unwritten(self, read: set[ref[Allocation]]) -> None:
+        if not self.unwritten.isdisjoint(read):
+            raise ArgumentError(
+                "A Tensor that was made inside `record()` has no values yet. Call the recording's "
+                "`run()` before using it."
+            )
+
+    def _own_capture(self) -> Capture | None:
+        """A recording that began outside any task takes in all of its thread."""
+        thread, task = caller()
+        return self.captures.get((thread, task)) or self.captures.get((thread, None))
+
+    def _follow_unwritten(self, op: Op, operands: Mapping[str, Allocation]) -> None:
+        if touched := {
+            name: it for name in operands if (it := ref(operands[name])) in self.unwritten
+        }:
+            outputs = op.outputs
+            read = {it for name, it in touched.items() if name not in outputs}
+            written = {it for name, it in touched.items() if name in outputs}
+            if capture := self._own_capture():
+                capture.needs |= read - capture.results
+                capture.results |= written
+            else:
+                self.refuse_unwritten(read)
+                self.unwritten -= written
 
     @property
     def table(self) -> Table:
@@ -166,6 +216,8 @@ class Engine(Binder):
         """Queue or record an op. Every eager call passes here."""
         with self:
             launches, work = self.bound(op, operands)
+            if self.unwritten:
+                self._follow_unwritten(op, operands)
             if work <= self.submission_work:
                 self._queue(launches, operands.values(), work)
             else:  # the planner has cut it, so that each dispatch can be submitted by itself
@@ -180,6 +232,8 @@ class Engine(Binder):
             return
         with self:
             lanes = [self.bound(*job, lane).launches for lane, job in enumerate(jobs)]
+            for job in jobs if self.unwritten else ():
+                self._follow_unwritten(*job)
             launches = [it for stage in zip_longest(*lanes) for it in stage if it is not None]
             self._queue(launches, [it for _, own in jobs for it in own.values()], work)
 
@@ -259,7 +313,7 @@ class Engine(Binder):
         return False
 
     def _queue(self, launches: Sequence[Launch], operands: Iterable[Allocation], work: int) -> None:
-        if self.captures and (capture := self.captures.get(threading.get_ident())):
+        if self.captures and (capture := self._own_capture()):
             capture.add(launches, [*operands, *self._scratch.values()], work)
             return
         if self._queued_work + work > self.submission_work:

@@ -17,7 +17,7 @@ _MOST_IDLE_BYTES = 256 << 20
 class Allocation:
     """Owns one buffer."""
 
-    __slots__ = ("_released", "buffer", "nbytes")
+    __slots__ = ("__weakref__", "_released", "buffer", "nbytes")
 
     def __init__(self, buffer: Buffer, nbytes: int, released: deque[tuple[int, Buffer]]) -> None:
         self.buffer, self.nbytes, self._released = buffer, nbytes, released

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import threading
-
 from anygemm.backends.base import Replay
 from anygemm.core.errors import ArgumentError
-from anygemm.runtime.engine import Capture, Engine
+from anygemm.runtime.engine import Capture, Engine, caller
 
 
 class Recording:
-    """Inside its `with` block, this thread's products on the device are recorded, not run.
+    """In its `with` block, this thread's or task's products on the device are recorded, not run.
 
     It keeps their tensors and weights alive, and each `run` reads their contents anew.
     """
@@ -22,11 +20,12 @@ class Recording:
     def __enter__(self) -> Recording:
         self._engine.refuse_while_recording("Another recording")
         self._replay, self._capture = None, Capture(self._engine.submission_work)
-        self._engine.captures[threading.get_ident()] = self._capture
+        self._caller = caller()
+        self._engine.captures[self._caller] = self._capture
         return self
 
     def __exit__(self, _type: object, error: BaseException | None, _trace: object) -> None:
-        del self._engine.captures[threading.get_ident()]
+        del self._engine.captures[self._caller]
         if error is None:
             with self._engine:
                 self._replay = self._engine.backend.record(self._capture.batches or [[]])
@@ -49,4 +48,8 @@ class Recording:
                 "This recording is unfinished. Run it once its `with` block has ended well."
             )
         self._engine.refuse_while_recording("Running a recording")
+        if self._engine.unwritten:
+            with self._engine:
+                self._engine.refuse_unwritten(self._capture.needs)
+                self._engine.unwritten -= self._capture.results
         return self._replay
