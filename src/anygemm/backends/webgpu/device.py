@@ -44,7 +44,8 @@ class Owned:
 
     def __del__(self) -> None:
         # This runs on any thread at any time, even at exit, so it only leaves a note.
-        self._dropped.append(self.handle)
+        if hasattr(self, "_dropped"):  # Ctrl-C may have come before `__init__`
+            self._dropped.append(self.handle)
 
 
 def refuse_destroyed(buffers: Iterable[Owned]) -> None:

@@ -11,6 +11,7 @@ from weakref import WeakMethod
 from anygemm.backends.webgpu.device import Device, Owned, refuse_destroyed
 from anygemm.backends.webgpu.native import Handle, ffi, lib
 from anygemm.backends.webgpu.pipelines import Launch
+from anygemm.core.errors import DeviceError
 
 _BATCH_LAUNCHES = 64  # enough to dwarf the cost of a submission, and then the device should start
 _MOST_IN_FLIGHT = 32
@@ -21,6 +22,7 @@ _set_pipeline = lib.wgpuComputePassEncoderSetPipeline
 _set_group = lib.wgpuComputePassEncoderSetBindGroup
 _set_immediates = lib.wgpuComputePassEncoderSetImmediates
 _dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
+_submit = lib.wgpuQueueSubmitForIndex
 
 
 class Commands:
@@ -30,7 +32,6 @@ class Commands:
         self._device = device
         self._encoder = device.create("CommandEncoder", "start a command buffer", _NULL)
         self._pass: Owned | None = None
-        self.launches = 0
 
     def begin_pass(self, descriptor: Handle = _NULL) -> Owned:
         handle = lib.wgpuCommandEncoderBeginComputePass(self._encoder.handle, descriptor)
@@ -46,7 +47,6 @@ class Commands:
             if immediates:
                 _set_immediates(encoder, 0, immediates, len(immediates))
             _dispatch(encoder, x, y, z)
-        self.launches += len(launches)
 
     def outside_pass(self) -> Handle:
         """The encoder, ready for a command that is not a dispatch."""
@@ -61,11 +61,14 @@ class Commands:
 
 
 class Queue:
+    """A command buffer that Ctrl-C leaves half made is dropped, and made again from `_unsent`."""
+
     def __init__(self, device: Device) -> None:
         self._device = device
         self._queue = device.adopt("Queue", "get a queue", lib.wgpuDeviceGetQueue(device.handle))
         self.handle = self._queue.handle
         self._open: Commands | None = None
+        self._unsent: list[Launch] = []
         self._in_flight: deque[int] = deque()
         self._written = False
         self._chore: WeakMethod[Callable[[], None]] | None = None
@@ -73,13 +76,18 @@ class Queue:
     def commands(self) -> Commands:
         """What the next `flush` submits."""
         if self._open is None:
-            self._open = Commands(self._device)
+            commands = Commands(self._device)
+            if self._unsent:
+                commands.dispatch(self._unsent)
+            self._open = commands
         return self._open
 
     def dispatch(self, launches: Sequence[Launch]) -> None:
-        commands = self._open or self.commands()
+        commands, self._open = self._open or self.commands(), None
         commands.dispatch(launches)
-        if commands.launches >= _BATCH_LAUNCHES:
+        self._unsent += launches
+        self._open = commands
+        if len(self._unsent) >= _BATCH_LAUNCHES:
             self.flush()
 
     def write(self, buffer: Handle, offset: int, data: object) -> None:
@@ -90,9 +98,14 @@ class Queue:
         self._device.check(f"upload {len(source):,} bytes")
 
     def flush_commands(self) -> None:
-        commands, self._open = self._open, None
-        if commands:
-            self.submit(commands.finish())
+        if self._open or self._unsent:
+            commands, self._open = self.commands(), None
+            try:
+                finished = commands.finish()
+            except DeviceError:
+                self._unsent = []  # they would be refused for ever
+                raise
+            self.submit(finished)
 
     def flush(self) -> None:
         if self._written:
@@ -100,7 +113,10 @@ class Queue:
         self.flush_commands()
 
     def submit(self, finished: Owned) -> None:
-        self._in_flight.append(lib.wgpuQueueSubmitForIndex(self.handle, 1, [finished.handle]))
+        """Whatever was dispatched must be in `finished`, or flushed before."""
+        # Python handles signals only at calls and loops, so none comes between these two lines.
+        _sent, self._unsent = self._unsent, []
+        self._in_flight.append(_submit(self.handle, 1, [finished.handle]))
         self._written = False
         self._device.collect()
         self.wait(leaving=_MOST_IN_FLIGHT)

@@ -18,9 +18,13 @@ class Transfers:
         self._device, self._queue = device, queue
         self._staged = 0
         self._readback: Owned | None = None
-        statuses: list[int] = []
+        statuses: list[int | BaseException] = []
         self._statuses = statuses
-        self._on_map = ffi.callback("WGPUBufferMapCallback", lambda it, *_: statuses.append(it))
+        self._on_map = ffi.callback(
+            "WGPUBufferMapCallback",
+            lambda it, *_: statuses.append(it),
+            onerror=lambda _, error, __: statuses.append(error),
+        )
 
     def upload(self, buffer: Owned, offset: int, data: Bytes) -> None:
         head = min(-offset % 4, data.size)
@@ -60,8 +64,7 @@ class Transfers:
             lib.wgpuCommandEncoderCopyBufferToBuffer(
                 encoder, buffer.handle, start, readback, 0, size
             )
-            # Waiting comes first, since Ctrl-C would be lost inside the callback of a mapping.
-            self._queue.synchronize()
+            self._queue.synchronize()  # which notices Ctrl-C sooner than the mapping's wait
             self._copy_out(size, first - start, into[first - offset : stop - offset])
 
     def _copy_out(self, size: int, skip: int, into: Bytes) -> None:
@@ -73,6 +76,8 @@ class Transfers:
         lib.wgpuBufferMapAsync(readback.handle, mode, 0, size, on_map)
         self._device.check("read a result")
         lib.wgpuDevicePoll(self._device.handle, True, ffi.NULL)
+        if self._statuses and isinstance(interrupt := self._statuses[-1], BaseException):
+            raise interrupt  # it came inside the callback
         if self._statuses != [lib.WGPUMapAsyncStatus_Success]:
             raise DeviceError(f"WebGPU could not map a result of {self._device.caps.name}.")
         mapped = lib.wgpuBufferGetConstMappedRange(readback.handle, 0, size)
