@@ -177,3 +177,15 @@ def test_torch_is_optional():
 def test_the_benchmark_reports_where_wins_become_steady():
     assert pays_from({1: 1.2, 8: 0.9, 64: 2.0, 512: 3.0}) == "pays from 64 tokens"
     assert pays_from({1: 1.2, 8: 0.9}) == "does not pay at 8 tokens"
+
+
+def test_save_pretrained_warns_and_a_plain_state_dict_does_not():
+    class Pretrained(nn.Sequential):
+        def save_pretrained(self):
+            return self.state_dict()
+
+    model = Pretrained(nn.Sequential(nn.Linear(32, 8)))
+    swap_linears(model[0], "Q8_0", device=DEVICE)
+    with pytest.warns(UserWarning, match="`from_pretrained` cannot read"):
+        saved = model.save_pretrained()
+    assert saved.keys() == model.state_dict().keys()

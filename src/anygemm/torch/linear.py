@@ -1,11 +1,12 @@
 """`Linear`: a PyTorch layer over a frozen weight on a device."""
 
+import traceback
 from math import prod
 from typing import Any, Self, get_args
 
 import torch
 
-from anygemm.core.errors import ArgumentError
+from anygemm.core.errors import ArgumentError, warn_caller
 from anygemm.core.op import Precision
 from anygemm.gguf_file import GgufFile
 from anygemm.ops.arrays import float_array
@@ -134,6 +135,16 @@ class Linear(torch.nn.Module):
         return f"{prefix}weight_{self.matrix.format}"
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        # It has no hook, and only `from_pretrained` passes over the keys that it does not know.
+        if any(
+            frame.f_code.co_name == "save_pretrained" for frame, _ in traceback.walk_stack(None)
+        ):
+            warn_caller(
+                "`from_pretrained` cannot read anygemm's layers, and would give them random "
+                "weights. Save the model before `swap_linears`; or save its `state_dict()`, and "
+                "load that into a model swapped in the same way.",
+                UserWarning,
+            )
         destination[self._key(prefix)] = torch.from_numpy(self.matrix.raw())
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
