@@ -76,3 +76,14 @@ def test_a_shard_of_another_model_is_refused(tmp_path, index, name, message):
     paths[2].write_bytes(by_hand(keys, [tensor(name, (8,))], bytes(32)))
     with pytest.raises(FormatError, match=message):
         open_gguf(paths[0])
+
+
+def test_a_file_cut_short_while_open_is_an_error(tmp_path):
+    paths, raws = split_model(tmp_path)
+    with open_gguf(paths[0]) as file:
+        paths[2].write_bytes(b"")
+        for read in file.raw, lambda name: file.weight(name, "sim:minimal"):
+            with pytest.raises(FormatError, match=r"00003.gguf is truncated.*has 0 bytes"):
+                read("token_embd.weight")
+        first = next(iter(raws))
+        np.testing.assert_array_equal(file.raw(first), raws[first])

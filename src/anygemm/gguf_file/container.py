@@ -29,8 +29,15 @@ class Container:
     entries: dict[str, TensorEntry]
     header: NDArray[np.uint8]
     data: NDArray[np.uint8]  # the data section; the mapping lives as long as any view of this
+    mapping: mmap.mmap
+
+    def require_whole(self) -> None:
+        """Reading a page that the file has lost since it was mapped would end the process."""
+        if (size := self.mapping.size()) < len(self.mapping):
+            raise truncated(self.path, f"the {len(self.mapping):,} bytes that it opened with", size)
 
     def raw(self, name: str) -> NDArray[np.uint8]:
+        self.require_whole()
         entry = self.entries[name]
         info = entry.info
         if entry.row_bytes is None:
@@ -49,7 +56,7 @@ def read_container(path: Path, totals: Counter[str]) -> Container:
     alignment = _alignment(metadata, cursor)
     _check_size(cursor, entries.values(), alignment)
     whole, start = np.frombuffer(data, np.uint8), _round_up(cursor.position, alignment)
-    return Container(path, metadata, entries, whole[: cursor.position], whole[start:])
+    return Container(path, metadata, entries, whole[: cursor.position], whole[start:], data)
 
 
 def read_header(cursor: Cursor) -> tuple[Metadata, dict[str, TensorEntry]]:

@@ -103,6 +103,8 @@ class GgufFile:
     def _fingerprint(self) -> int:
         """Of the headers whole, since one changed key makes another model."""
         assert self._shards is not None
+        for shard in self._shards:
+            shard.require_whole()
         headers = np.array([zlib.crc32(shard.header.data) for shard in self._shards], np.uint32)
         return fingerprint([headers, *(shard.data for shard in self._shards)])
 
