@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from anygemm.core.errors import UnsupportedModelError
+from anygemm.onnx import InferenceSession
 from tests.onnx_models.graphs import agrees, encoder, model, normal, tokens
 
 TYPES = {"float32": "float", "int32": "int32", "int64": "int64", "bool": "bool"}
@@ -20,8 +22,9 @@ def some(**shapes):
     return {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
 
 
-def test_an_encoders_attention_is_one_step():
-    kinds = agrees(encoder(), tokens(2, 7), "sim:nvidia", "f16")
+@pytest.mark.parametrize(("device", "precision"), [("sim:nvidia", "f16"), ("sim:minimal", None)])
+def test_an_encoders_attention_is_one_step(device, precision):
+    kinds = agrees(encoder(), tokens(2, 20), device, precision)
     assert (kinds.count("attention"), kinds.count("rows")) == (1, 1)
 
 
@@ -42,7 +45,7 @@ def test_only_attention_is_taken_for_attention(scores, is_one_step):
     feeds = some(q=(2, 5, 8), k=(1, 5, 8), v=(2, 5, 4)) | {"seen": np.tri(5, k=-1, dtype=bool)}
     constants = {"half": 0.5, "lowest": -3e38, "bias": normal(5, 5)}
     body += "  p = Softmax(m)  y = MatMul(p, v)"
-    assert ("attention" in check(body, feeds, "y", "sim:nvidia", "f16", **constants)) == is_one_step
+    assert ("attention" in check(body, feeds, **constants)) == is_one_step
 
 
 @pytest.mark.parametrize("mask", [[5, 3], [5, 4, 0, 1], [[1, 1, 1, 0, 1], [1, 0, 1, 1, 0]]])
@@ -58,6 +61,12 @@ def test_multi_head_attention(causal):
     feeds |= some(added=(1, 2, 3, 5)) | {"mask": np.int32([[1, 1, 1, 1, 0], [1, 0, 1, 1, 1]])}
     node = f"ms.MultiHeadAttention<num_heads=2, unidirectional={causal}>"
     check(f"y, a, c = {node}(q, k, v, b, mask, added, pk, pv)", feeds, "y, a, c", b=normal(24))
+
+
+def test_inputs_for_beam_search_are_refused_at_load():
+    body = "y = com.microsoft.MultiHeadAttention<num_heads=1>(x, x, x, , , , , , n)"
+    with pytest.raises(UnsupportedModelError, match="more than 8 inputs"):
+        InferenceSession(model("(float[] x, int32[] n) => (float[] y)", body), "sim:minimal")
 
 
 def test_cross_attention_takes_keys_by_head():
@@ -108,6 +117,12 @@ def test_a_fused_operator(body):
     feeds = some(x=(2, 3, 8), z=(2, 3, 8)) | {"ids": np.int32([[1, 1, 0], [1, 0, 0]])}
     constants = some(g=(8,), b=(8,), t0=(4, 8), w=(2, 3, 2))
     check(body, feeds, "y, int32[] count" if "count" in body else "y", **constants)
+
+
+def test_a_constant_mask_over_a_whole_row_stays_finite_in_f16():
+    mask = np.where(np.tri(4, k=-1), 0, np.finfo(np.float32).min).astype(np.float32)
+    body = "s = MatMul(x, w)  m = Add(s, mask)  y = Softmax(m)"
+    check(body, some(x=(4, 4)), precision="f16", w=normal(4, 4), mask=mask)
 
 
 def test_an_rms_norm_written_out_in_f16_may_pass_its_range():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from anygemm.onnx import InferenceSession
+from anygemm.onnx.session import stages_of
 from tests.onnx_models.graphs import agrees, expected, model, normal
 
 
@@ -56,6 +57,13 @@ def test_f16_scales_make_a_format_of_gguf(bits):
     assert weight.format == f"Q{bits}_0"
 
 
+def test_a_split_product_of_many_tokens_decodes_its_weight_on_the_device():
+    data, feeds = nbits(zeros="packed"), feeds_for(64, 128)
+    session = InferenceSession(data, "sim:nvidia", "split")
+    np.testing.assert_allclose(session.run(None, feeds)[0], expected(data, feeds)[0], atol=1e-5)
+    assert [it.kind for it in stages_of(session, feeds)[0].executable.steps] == ["op", "matmul"]
+
+
 def test_a_weight_takes_its_epilogue_and_is_uploaded_once():
     data = nbits(zeros="packed", rest="a = Add(bias, p)  b = Relu(a)  y = Add(b, r)")
     assert agrees(data, feeds_for(64), "vulkan") == ["linear"]
@@ -92,6 +100,11 @@ def test_dynamic_and_static_quantisation(body):
     constants = {"w": codes(24, 9, dtype=np.int8) // 2, "zeros": codes(9, dtype=np.int8) // 16}
     data = model("(float[2, 5, 24] x) => (float[] y)", body, scales=normal(9), **constants)
     agrees(data, {"x": normal(2, 5, 24)})
+
+
+def test_a_large_tensor_finds_its_range_in_two_steps():
+    body = "q, y, z = DynamicQuantizeLinear(x)"
+    agrees(model("(float[] x) => (float[] y, uint8[] z)", body), {"x": normal(130, 128)})
 
 
 def test_a_convolution_of_bytes():

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from anygemm.core.op import BOOL, F16, F32, Op, Shape
+from anygemm.core.op import BOOL, F32, Op, Shape
 from anygemm.core.ops.attention import (
     MOST_HEAD_SIZE,
     Attention,
@@ -20,6 +20,7 @@ from anygemm.graph.fusion import scale_of
 from anygemm.graph.steps import MatmulStep, OpStep, RowsStep, Specs
 from anygemm.graph.values import Lazy, Placed, Step, Value
 
+_MOST_RECOGNISED_SIZE = 128
 _ABSORBING = -1e30  # a score that is added to this or less leaves no trace in f32
 
 
@@ -104,10 +105,12 @@ def recognised(g: Builder, weights: Value, v: Value) -> Value | None:
 
 
 def _is_faster(g: Builder, q: Lazy, k: Lazy, v: Value) -> bool:
+    """On an H200, attention over heads of 128 matches dense products' rate in f32, and stores no
+    scores. Larger heads were not compared, and a CPU driver attends one token at a time.
+    """
     views = [it.view for value in (q, k, v) for it in sources(g.lazy(value).term)]
-    if any(view.strides[-1] != 1 for view in views):
-        return False
-    return bool(g.caps.tiles) and g.held(q.dtype, narrow=True) == F16
+    is_small = max(k.shape[-1], v.shape[-1]) <= _MOST_RECOGNISED_SIZE
+    return g.caps.kind != "cpu" and is_small and all(view.strides[-1] == 1 for view in views)
 
 
 def _bare(term: Term) -> Term:

@@ -30,6 +30,7 @@ from anygemm.graph.values import (
     Step,
     Storage,
     Value,
+    fits_f16,
     narrowed,
     with_views,
 )
@@ -43,7 +44,6 @@ from anygemm.runtime.weight import Weight, uploaded
 
 MOST_FOLDED = 1 << 24  # elements; a small file could otherwise ask the host for any amount
 _MOST_PARTS = 64  # of one formula
-_F16_RANGE = float(np.finfo(np.float16).max)
 _broadcast_shapes = lru_cache(maxsize=2048)(np.broadcast_shapes)
 
 
@@ -158,7 +158,7 @@ class Builder:
         dtype = self.held(value.dtype, narrow)
         if not isinstance(value, Lazy):
             distinct, view = compacted(value)
-            if dtype == F16 != value.dtype and not _fits_f16(distinct):
+            if dtype == F16 != value.dtype and not fits_f16(distinct):
                 dtype = F32
             return Placed(Storage(dtype, distinct.size, constant=distinct), view)
         placed, value.producer = value.placed, None  # a merge would now repeat that step
@@ -212,14 +212,14 @@ class Builder:
         self.emit(step, step.out.storage.dtype)
         return [Lazy(it.view.shape, it.storage.dtype, Read(it)) for it in made.values()]
 
-    def embedding(self, ids: Value, table: Weight) -> Lazy:
+    def embedding(self, ids: Value, table: Weight, dtype: DType = F32) -> Lazy:
         """The rows of a stored weight that a vector of ids names."""
 
         def make(specs: Specs) -> Op:
             (op,) = embedding.describe(specs["ids"].view, stored_of(table), specs["y"])[1]
             return op
 
-        operands = {"ids": self.place(ids), "y": Placed.fresh(F32, (ids.size, table.shape[1]))}
+        operands = {"ids": self.place(ids), "y": Placed.fresh(dtype, (ids.size, table.shape[1]))}
         self.emit(OpStep(operands["y"], make, operands, ("y",), table), F32)
         return Lazy(operands["y"].view.shape, F32, Read(operands["y"]))
 
@@ -319,10 +319,6 @@ def foldable(size: int, *values: Value) -> list[Array] | None:
     """The values, if the host has them all and should compute a result of that size."""
     arrays = [value for value in values if not isinstance(value, Lazy)]
     return arrays if len(arrays) == len(values) and size <= MOST_FOLDED else None
-
-
-def _fits_f16(array: Array) -> bool:
-    return not array.size or bool(array.min() >= -_F16_RANGE and array.max() <= _F16_RANGE)
 
 
 def _length(term: Term) -> int:

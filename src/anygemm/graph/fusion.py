@@ -11,13 +11,13 @@ import numpy as np
 
 from anygemm.core.caps import Caps
 from anygemm.core.functions import ACTIVATIONS
-from anygemm.core.op import F32, DType, Shape
+from anygemm.core.op import F16, F32, DType, Shape
 from anygemm.core.ops.elementwise import RESULT
 from anygemm.core.ops.matmul import Glu, RmsNorm
 from anygemm.core.terms import Call, Number, Read, Term, parts, sources
 from anygemm.core.views import View
 from anygemm.graph.steps import LinearStep, MatmulStep, ProductStep, RowsStep, as_matrix
-from anygemm.graph.values import Lazy, Placed, Step, Storage, with_views
+from anygemm.graph.values import Lazy, Placed, Step, Storage, fits_f16, with_views
 from anygemm.planner.elementwise import most_inputs
 
 _MOST_PARTS_AFTER_ROWS = 16
@@ -146,15 +146,14 @@ def _added(step: ProductStep, other: Lazy, caps: Caps) -> Step | None:
     addend = other.placed
     if addend is None or step.residual:
         return None
+    constant = addend.storage.constant
+    if constant is not None and step.out.storage.dtype == F16 and not fits_f16(constant):
+        return None  # a mask, which would become infinite
     has_room = not step.bias and not step.activation
-    if isinstance(step, MatmulStep) and has_room and addend.storage.constant is not None:
+    if isinstance(step, MatmulStep) and has_room and constant is not None:
         return replace(step, bias=addend, beta=1.0)
     if isinstance(step, LinearStep):
-        if (
-            has_room
-            and addend.storage.constant is not None
-            and other.shape == step.weight.shape[:1]
-        ):
+        if has_room and constant is not None and other.shape == step.weight.shape[:1]:
             return replace(step, bias=addend)
         if not other.shape or not as_matrix(addend.view):
             return None

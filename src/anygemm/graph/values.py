@@ -17,6 +17,8 @@ from anygemm.core.views import View
 from anygemm.runtime.pool import Allocation
 from anygemm.runtime.weight import Weight
 
+_F16_RANGE = float(np.finfo(np.float16).max)
+
 
 @dataclass(eq=False)
 class Storage:
@@ -130,6 +132,10 @@ def owner(array: Array) -> Array:
     while isinstance(array.base, np.ndarray):
         array = array.base
     return array
+
+
+def fits_f16(array: Array) -> bool:
+    return not array.size or bool(array.min() >= -_F16_RANGE and array.max() <= _F16_RANGE)
 
 
 def fits_i32(array: Array) -> bool:

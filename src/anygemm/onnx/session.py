@@ -30,6 +30,7 @@ from anygemm.onnx.options import (
     placement,
 )
 from anygemm.onnx.overflow import OverflowCheck
+from anygemm.onnx.past import GrowingPast
 from anygemm.onnx.rewrites import rewritten
 from anygemm.onnx.stops import Stage, Traced
 from anygemm.onnx.support import steering_inputs
@@ -111,6 +112,7 @@ class InferenceSession(Reopens):
         self._forms = {frozenset[str](): _Form.of(graph)}
         self._graph, self._precision = self._forms[frozenset()].graph, place.precision or "f32"
         self._loaded = graph if graph.overridable else self._graph
+        self._past = GrowingPast(self._graph)
         self._device, self._lock = discovery.device(place.device), threading.Lock()
         calibrate_once(self._device)
         self._workspace: Workspace | None = None
@@ -234,6 +236,15 @@ class InferenceSession(Reopens):
     ) -> list[Array | Tensor]:
         if getattr(options, "terminate", False):
             raise ArgumentError("The run's options have `terminate` set. Clear it to run.")
+        if not isinstance(given, Mapping):
+            return self._replayed(outputs, staying, given)  # which says what is wrong
+        feeds = {name: fed(it, self._device) for name, it in given.items()}
+        replay = partial(self._replayed, outputs, staying)
+        return self._past.run(replay, [it.name for it in outputs], feeds)
+
+    def _replayed(
+        self, outputs: Sequence[NodeArg], staying: Collection[str], given: Mapping[str, Any]
+    ) -> list[Array | Tensor]:
         fetched = [it.name for it in outputs if it.name not in staying]
         with self._lock:
             traced, feeds = self._prepared(outputs, given)

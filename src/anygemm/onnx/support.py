@@ -49,6 +49,8 @@ def check_node(node: Node, types: Mapping[str, tuple[int, str]], lacks: Lacks) -
             lacks.add(f"the attribute {name} of {node.operator}", node.name)
         elif (allowed := operator.attributes[name]) is not None and not allowed(value):
             lacks.add(f"{node.operator} with {name}={value}", node.name)
+    if operator.inputs and any(node.inputs[operator.inputs :]):
+        lacks.add(f"{node.operator} with more than {operator.inputs} inputs", node.name)
     if operator.outputs and any(node.outputs[operator.outputs :]):
         lacks.add(f"{node.operator} with more than {operator.outputs} output", node.name)
     for place, name in enumerate((*node.inputs, *node.outputs)):

@@ -208,8 +208,8 @@ def _traced(
     g: Builder, node: Node, values: Mapping[str, Value], budget: HostBudget, outputs: Sequence[str]
 ) -> Sequence[Value]:
     g.label = node.name
-    given = [values[name] if name else None for name in node.inputs]
     operator = _TABLE[node.operator]
+    given = [values[name] if name else None for name in node.inputs[: operator.inputs]]
     try:
         with np.errstate(all="ignore"):
             result = operator.trace(g, node, *given)

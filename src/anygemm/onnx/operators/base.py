@@ -28,6 +28,8 @@ class Operator:
     folds: bool = False
     """Given arrays, it gives arrays, and so may be part of the arithmetic on shapes."""
     outputs: int | None = 1
+    inputs: int | None = None
+    """How many it takes, where a node may have more."""
     reads_values: bool = True
     counts_along: int | None = None
     """If its size on this axis depends on data: it gives a padded result, and the true size."""

@@ -217,8 +217,9 @@ OPERATORS = {
         },
         "f",
         outputs=2,
+        inputs=6,
     ),
-    "com.microsoft.MultiHeadAttention": Operator(_multi_head, _HEADS, "f", outputs=3),
+    "com.microsoft.MultiHeadAttention": Operator(_multi_head, _HEADS, "f", outputs=3, inputs=8),
     "com.microsoft.GroupQueryAttention": Operator(
         _group_query,
         {
@@ -232,6 +233,7 @@ OPERATORS = {
         "f",
         on_host=[6],
         outputs=3,
+        inputs=12,
     ),
     "com.microsoft.RotaryEmbedding": Operator(
         _rotary, {**ROPE, "scale": one_of(1.0), "is_packed_batching": one_of(0)}, "f"

@@ -1,13 +1,16 @@
 """Weights in blocks of a few bits. They stay so on the device, as one of our formats."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from anygemm.core.op import F16, F32, I32, U8, Array
 from anygemm.formats.nbits import name_of
 from anygemm.graph.builder import Builder
-from anygemm.graph.values import Lazy, Value
+from anygemm.graph.values import Value
 from anygemm.onnx.graph import Node
 from anygemm.onnx.operators.base import Operator, any_value, one_of
+from anygemm.onnx.operators.products import product
 from anygemm.onnx.operators.shapes import padded
 
 _BLOCK = 32
@@ -47,6 +50,11 @@ def _repacked(
     return np.concatenate([head, codes], axis=-1).reshape(n, -1), format, k
 
 
+def _is_worth_decoding(g: Builder, tokens: int, rows: int) -> bool:
+    """Only dense kernels split f32. The decoded copy is no larger than a few of x."""
+    return g.precision == "split" and bool(g.caps.tiles) and tokens >= max(rows // 4, 256)
+
+
 def _product(
     g: Builder,
     node: Node,
@@ -56,7 +64,7 @@ def _product(
     zeros: Array | None = None,
     order: Array | None = None,
     bias: Value | None = None,
-) -> Lazy:
+) -> Value:
     if x.shape[-1] != node.get("K") or (bias is not None and bias.shape != (node.get("N"),)):
         raise ValueError("its input or its bias does not fit K and N")
     if (
@@ -68,6 +76,9 @@ def _product(
     arrays = [it for it in (data, scales, zeros) if it is not None]
     weight = g.stored(settings, arrays, lambda: _repacked(node, data, scales, zeros))
     x = padded(g, x, x.ndim - 1, 0, weight.shape[1] - x.shape[-1], 0)
+    if _is_worth_decoding(g, x.size // weight.shape[1], weight.shape[0]):
+        rows = g.embedding(np.arange(weight.shape[0], dtype=I32), weight, g.held(x.dtype, True))
+        return product(g, x, g.transpose(replace(rows, dtype=x.dtype), [1, 0]), bias)
     may_round = g.halved or x.dtype == F16 or node.get("accuracy_level", 0) > 1
     return g.linear(x, weight, bias, precision="f16" if may_round else "f32")
 

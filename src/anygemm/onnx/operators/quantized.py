@@ -19,6 +19,7 @@ from anygemm.onnx.operators.reductions import reduced
 from anygemm.onnx.operators.shapes import padded, repeated
 from anygemm.onnx.operators.windows import WINDOW, as_images, slides_of
 
+_MOST_IN_ONE_ROW = 1 << 14
 _ENDS: dict[RowKind, str] = {"min": "minimum", "max": "maximum"}
 
 
@@ -57,12 +58,9 @@ def _dynamic_quantize(g: Builder, node: Node, x: Value) -> list[Value]:
         g.place(x)
     zero, ends = np.zeros((), F32), []
     for how, function in _ENDS.items():
-        end = x
-        for axes in (
-            range(x.ndim)[-1:],
-            range(x.ndim),
-        ):  # rows first, so that many workgroups do it
-            end = reduced(g, how, end, axes)
+        # A row is one workgroup's job, so a large tensor goes row by row first.
+        rows = reduced(g, how, x, [x.ndim - 1]) if x.size > _MOST_IN_ONE_ROW else x
+        end = reduced(g, how, rows, range(x.ndim))
         ends.append(compute(g, function, g.reshape(end, ()), zero))
     span = compute(g, "subtract", ends[1], ends[0])
     step = compute(g, "divide", span, np.array(255, F32))
