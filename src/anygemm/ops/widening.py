@@ -1,5 +1,6 @@
 """Products of bfloat16. The device widens each operand to f32, exactly, and rounds the result."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import wraps
 from inspect import signature
@@ -29,6 +30,8 @@ def takes_bfloat16(
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         @wraps(function)
         def product(*args: Arguments.args, **options: Arguments.kwargs) -> Any:
+            if "ml_dtypes" not in sys.modules and "torch" not in sys.modules:  # saves a microsecond
+                return function(*args, **options)
             for it in (*args, *options.values()) if options else args:
                 if (dtype := getattr(it, "dtype", F32)) is not F32 and is_bfloat16(dtype):
                     call = signature(function).bind(*args, **options)

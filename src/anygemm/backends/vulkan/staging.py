@@ -26,10 +26,8 @@ Copying = Future[None] | None
 
 
 def _piece_bytes(nbytes: int) -> int:
-    """A power of two, so that pieces fill their slots. A small transfer is not worth a thread."""
-    if nbytes <= SLOT_BYTES // 4:
-        return SLOT_BYTES // 4
-    return min(max(1 << (nbytes // AT_ONCE).bit_length(), SLOT_BYTES // 8), SLOT_BYTES // 2)
+    """Pieces fill their slots, and each takes the host far longer than a submission does."""
+    return SLOT_BYTES // (2 if nbytes > 2 * SLOT_BYTES else 4)
 
 
 class Staging:
@@ -68,16 +66,16 @@ class Staging:
                 Footprint(written, written),
                 to_host=False,
             )
-            if copying and not (filling and filling[0][0] and filling[0][0].done()):
+            if len(data) > step and not (filling and filling[0][0] and filling[0][0].done()):
                 self._queue.flush()
 
         try:
             for done in range(0, len(data), step):
                 piece = data[done : done + step]
                 place = self._reserve(size := len(piece))
-                copying = self._copy(self._mapped[place : place + size], piece, len(data) > step)
+                copying = self._copy(self._mapped[place : place + size], piece, len(data))
                 filling.append((copying, place, done, size))
-                if len(filling) >= AT_ONCE:
+                if not copying or len(filling) >= AT_ONCE:
                     send(*filling.popleft())
             while filling:
                 send(*filling.popleft())
@@ -95,7 +93,7 @@ class Staging:
             self._queue.wait(submission)
             size = len(piece)
             self._make_coherent(self._device.calls.vkInvalidateMappedMemoryRanges, place, size)
-            emptying.append(self._copy(piece, self._mapped[place : place + size], len(into) > step))
+            emptying.append(self._copy(piece, self._mapped[place : place + size], len(into)))
 
         def finish(leaving: int) -> None:
             while len(emptying) > leaving:
@@ -132,8 +130,8 @@ class Staging:
         self._copiers.stop()
         self._mapped = np.empty(0, np.uint8)
 
-    def _copy(self, target: Bytes, source: Bytes, is_one_of_many: bool) -> Copying:
-        if is_one_of_many:
+    def _copy(self, target: Bytes, source: Bytes, whole_bytes: int) -> Copying:
+        if whole_bytes > SLOT_BYTES:  # a small transfer is not worth waking threads
             return self._copiers.start(target, source)
         target[:] = source
         return None
