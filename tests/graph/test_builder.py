@@ -9,6 +9,7 @@ from anygemm.core.ops.elementwise import Elementwise
 from anygemm.core.terms import Call, Read
 from anygemm.core.views import View
 from anygemm.graph.builder import Builder
+from anygemm.graph.fusion import in_waves
 from anygemm.graph.memory import Workspace
 from tests.oracle import Sample, gaussian
 
@@ -87,3 +88,13 @@ def test_state_outlives_runs_and_executables():
         adding.run({"x": np.arange(4, dtype=F32)})
     g = builder("sim:minimal")
     assert g.compile({"total": g.state(memory, spec)}).run({})["total"].tolist() == [0, 3, 6, 9]
+
+
+def test_a_product_waits_for_a_bias_that_its_neighbour_makes():
+    g, x = builder("sim:nvidia"), gaussian(1, 2048)
+    first, second = Sample.random("Q8_0", 32, 2048), Sample.random("Q4_0", 32, 2048)
+    h = g.input("x", x.shape, F32)
+    bias = g.reshape(g.linear(h, first.on("sim:nvidia")), (32,))
+    y = g.linear(h, second.on("sim:nvidia"), bias)
+    assert [len(wave) for wave in in_waves(g.steps({"y": y}))] == [1, 1]
+    assert_near(g.compile({"y": y}).run({"x": x})["y"], x @ (first.values + second.values).T)

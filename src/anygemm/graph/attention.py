@@ -145,7 +145,7 @@ def _scores(g: Builder, term: Term, shape: Shape) -> tuple[MatmulStep, Scoring] 
         if term.function == "add":
             return step, replace(how, mask=both_masks(g, how.mask, Lazy(shape, F32, others[0])))
         if term.function == "multiply" and how.mask is None and (number := scale_of(others[0])):
-            return step, replace(how, scale=(how.scale or 1) * number)
+            return step, replace(how, scale=number if how.scale is None else how.scale * number)
         if term.function == "where" and at and _absorbs(others[1]):
             parts: list[Value] = [Lazy(shape, F32, it) for it in term.arguments]
             parts[at] = np.zeros((), F32) if how.mask is None else how.mask

@@ -115,6 +115,7 @@ def in_waves(steps: Sequence[Step]) -> list[list[Step]]:
             and isinstance(last, LinearStep)
             and step.x == last.x
             and not step.residual
+            and not (step.bias and any(step.bias.root is it.out.root for it in waves[-1]))
         ):
             waves[-1].append(step)
         else:
