@@ -8,7 +8,6 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from anygemm.backends.base import Launch
 from anygemm.core.op import Array, Op, TensorSpec
 from anygemm.core.ops.elementwise import Elementwise
 from anygemm.core.terms import Read
@@ -20,6 +19,7 @@ from anygemm.runtime.recording import Recording
 from anygemm.runtime.tensor import BaseTensor
 
 Key = TypeVar("Key", bound=Hashable)
+_Located = tuple[Op, dict[str, Allocation]]
 
 
 class Part(NamedTuple):
@@ -110,19 +110,19 @@ class Executable:
 
         An op stays whole, since one dispatch may leave indices in scratch for the next.
         """
-        engine, groups = self._engine, defaultdict[Key, list[Launch]](list)
-        with engine:
-            for step, jobs in self._jobs.items():
-                for op, operands in jobs:
-                    names = dict.fromkeys(it.shader.name for it in engine.plan(op).dispatches)
-                    groups[key(step, " + ".join(names))] += engine.bound(op, operands).launches
-            replays = {name: engine.backend.record([it]) for name, it in groups.items()}
+        engine, groups = self._engine, defaultdict[Key, list[_Located]](list)
+        for step, jobs in self._jobs.items():
+            for op, operands in jobs:
+                names = dict.fromkeys(it.shader.name for it in engine.plan(op).dispatches)
+                groups[key(step, " + ".join(names))].append((op, operands))
+        return {name: self._recorded(jobs) for name, jobs in groups.items()}
 
-        def time(name: Key) -> float:
-            with engine:
-                return engine.backend.time(replays[name])
-
-        return {name: Part(len(it), partial(time, name)) for name, it in groups.items()}
+    def _recorded(self, jobs: Sequence[_Located]) -> Part:
+        with Recording(self._engine) as recording:
+            for job in jobs:
+                self._engine.run(*job)
+        dispatches = sum(len(self._engine.plan(op).dispatches) for op, _ in jobs)
+        return Part(dispatches, partial(timed_run, recording))
 
     def _feed(self, name: str, placed: Placed, feed: Array | BaseTensor) -> None:
         memory = self._memory[placed.storage]
@@ -143,7 +143,7 @@ class Executable:
         self._engine.download(memory, view.offset * dtype.itemsize, len(data), data)
         return into
 
-    def _located(self, job: Job) -> tuple[Op, dict[str, Allocation]]:
+    def _located(self, job: Job) -> _Located:
         operands = {name: self._locate(it) for name, it in job.operands.items()}
         return job.op, {**operands, **slabs_of(job.weight)} if job.weight else operands
 

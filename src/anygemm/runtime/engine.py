@@ -215,7 +215,7 @@ class Engine(Binder):
     def run(self, op: Op, operands: Mapping[str, Allocation]) -> None:
         """Queue or record an op. Every eager call passes here."""
         with self:
-            launches, work = self.bound(op, operands)
+            launches, work = self._bound(op, operands)
             if self.unwritten:
                 self._follow_unwritten(op, operands)
             if work <= self.submission_work:
@@ -231,7 +231,7 @@ class Engine(Binder):
                 self.run(*job)
             return
         with self:
-            lanes = [self.bound(*job, lane).launches for lane, job in enumerate(jobs)]
+            lanes = [self._bound(*job, lane).launches for lane, job in enumerate(jobs)]
             for job in jobs if self.unwritten else ():
                 self._follow_unwritten(*job)
             launches = [it for stage in zip_longest(*lanes) for it in stage if it is not None]
@@ -244,7 +244,7 @@ class Engine(Binder):
         with self:
             self._scratch_for(0, max((plan.scratch_bytes for plan in plans), default=0))
 
-    def bound(self, op: Op, operands: Mapping[str, Allocation], lane: int = 0) -> Bound:
+    def _bound(self, op: Op, operands: Mapping[str, Allocation], lane: int = 0) -> Bound:
         """An op's dispatches, checked and bound. The caller holds the lock."""
         key = (op, lane, *operands, *[memory.buffer for memory in operands.values()])
         if not (bound := self._launches.get(key)):
