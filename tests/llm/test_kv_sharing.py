@@ -8,6 +8,7 @@ from anygemm.core.ops.attention import HEADER, PAGE, PassShape
 from anygemm.core.ops.delta_net import NO_STATE, ROW
 from anygemm.llm.kv_cache import KvCache, LayerShape, Recurrent, Run, layer_bytes
 from anygemm.runtime.internals import engine_of
+from anygemm.runtime.recording import Recording
 from tests.oracle import simulated
 
 WINDOW = 100
@@ -147,3 +148,13 @@ def test_snapshots_give_way_when_the_cache_cannot_grow():
     for start in (0, 10):
         cache.place([Run(0, start, 10, snapshot=start + 5)], 10)
     assert [cache.reusable(0, it) for it in (7, 17)] == [0, 15]
+
+
+@pytest.mark.parametrize("run", [Run(2, 0, 40 * PAGE), Run(1, 5, 1)], ids=["grows", "copies"])
+def test_a_pass_inside_a_recording_is_refused_before_it_loses_pages(run):
+    model = Model([FULL])
+    model.run([Run(0, 0, 9)])
+    model.ids[1] = model.ids[0][: model.cache.fork(0, 1, 5)]
+    with pytest.raises(ArgumentError, match="cannot be recorded"), Recording(model.engine):
+        model.cache.place([run], run.tokens)
+    model.run([Run(0, 9, 1), Run(1, model.cache.length(1), 1)])

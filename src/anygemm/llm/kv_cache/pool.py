@@ -72,6 +72,7 @@ class Pool:
             self._resize(pages)
 
     def copy(self, source: int, target: int) -> None:
+        self._engine.refuse_while_recording("Running a model")
         for number, layer in self.layers.items():
             y, x = (_words(layer.page_bytes, page) for page in (target, source))
             memory = self.memory[number]
@@ -79,6 +80,7 @@ class Pool:
 
     def _resize(self, pages: int) -> None:
         """A layer at a time, so that little is held twice. Each is whole if a later one fails."""
+        self._engine.refuse_while_recording("Running a model")  # the copies would never run
         self.resizes += 1
         for number, layer in self.layers.items():
             memory = self._engine.allocate(pages * layer.page_bytes)
