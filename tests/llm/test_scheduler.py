@@ -298,3 +298,11 @@ def test_drafts_are_taken_back_from_recurrent_and_sliding_layers(tmp_path, case)
         np.exp((rows := reference.logits(ids)[19:-1]).T - rows.max(axis=1)).sum(axis=0)
     )
     np.testing.assert_allclose([it.logprob for it in request.logprobs], wanted, atol=0.02)
+
+
+def test_ids_that_pass_the_context_cost_no_other_sequence_its_cache(tmp_path):
+    with Model(write_anchor(tmp_path / "m.gguf", "qwen3"), "sim:nvidia", context=8) as model:
+        text(model, [81, 82, 86], max_tokens=1)
+        with pytest.raises(ValueError, match="context holds 8"):
+            model.logits([81] * 9)
+        assert model.scheduler.network.cache.pages_in_use == 1

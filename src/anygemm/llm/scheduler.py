@@ -18,7 +18,7 @@ from anygemm.core.errors import ArgumentError, SizeError
 from anygemm.core.ops.attention import PAGE
 from anygemm.core.ops.sample import Draw
 from anygemm.llm.kv_cache import Run
-from anygemm.llm.network import Logits, Network
+from anygemm.llm.network import Logits, Network, token_ids
 from anygemm.llm.passes import MOST_CHECKED
 from anygemm.llm.request import Request
 
@@ -109,7 +109,8 @@ class Scheduler:
                 try:
                     return network.logits(ids)
                 except (MemoryError, SizeError):
-                    if not self._made_room([]):
+                    is_too_long = len(token_ids(ids, network.vocabulary)) > network.context
+                    if is_too_long or not self._made_room([]):
                         raise
                 finally:
                     if self._network:
