@@ -16,6 +16,7 @@ from anygemm.backends.base import Bytes
 from anygemm.core.caps import Caps
 from anygemm.core.errors import DeviceError, DeviceLostError, OutOfMemoryError
 from anygemm.core.plan import Dispatch, Extent, Shader
+from anygemm.core.powers import power_below
 from anygemm.kernels.ceilings.fma import FmaCeiling
 from anygemm.kernels.ceilings.matrix import MatrixCeiling
 from anygemm.kernels.ceilings.read import ReadCeiling
@@ -95,9 +96,9 @@ class _Stretch:
     def __init__(self, engine: Engine) -> None:
         self._engine, caps = engine, engine.caps
         wanted = {"simulated": 1 << 17, "cpu": 64 << 20}.get(caps.kind, 1 << 30)
-        self.nbytes = _power_of_two(min(wanted, caps.memory_bytes // 4 or 512 << 20))
+        self.nbytes = power_below(min(wanted, caps.memory_bytes // 4 or 512 << 20))
         most = min(self.nbytes, caps.max_binding_bytes, caps.max_buffer_bytes)
-        self.buffer_bytes = _power_of_two(most)
+        self.buffer_bytes = power_below(most)
 
     @cached_property
     def pattern(self) -> Bytes:
@@ -219,7 +220,3 @@ def _timer(engine: Engine, dispatches: list[Dispatch], memory: dict[str, Allocat
             return engine.backend.time(replay)
 
     return run
-
-
-def _power_of_two(at_most: int) -> int:
-    return 1 << at_most.bit_length() - 1

@@ -2,6 +2,7 @@
 
 from anygemm.core.errors import OutOfMemoryError, SizeError, warn_caller
 from anygemm.core.ops.attention import CacheFormat
+from anygemm.core.powers import power_below
 from anygemm.llm.kv_cache import Layer, LayerShape, layer_bytes
 from anygemm.llm.outline import Outline
 from anygemm.llm.weights import Names
@@ -25,10 +26,10 @@ class Budget:
         ]
         widest = max(outline.token_bytes)
         most = min(_CHUNKS.get(self._caps.kind, 64), binding_room(self._caps) // widest)
-        self.chunk = _power_of_two(min(most, self._caps.max_grid))
+        self.chunk = power_below(min(most, self._caps.max_grid))
         """The most tokens in a pass."""
         fitting = max(self.chunk * widest // (4 * outline.vocabulary), _LEAST_LOGIT_ROWS)
-        self.logit_rows = min(self.chunk, _power_of_two(fitting))
+        self.logit_rows = min(self.chunk, power_below(fitting))
         """The most tokens that get logits in a pass: about as many as its widest buffer holds."""
         self.weight_bytes = sum(nbytes for _, nbytes in outline.weights.values())
         self.on_host: dict[Names, int] = {}
@@ -92,10 +93,6 @@ class Budget:
                 "which is far slower. A shorter `context` or a smaller format leaves less there.",
                 RuntimeWarning,
             )
-
-
-def _power_of_two(most: int) -> int:
-    return 1 << max(most, 1).bit_length() - 1
 
 
 def _size(nbytes: float) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from anygemm.core.ops.attention import PassShape
+from anygemm.core.powers import power_above
 from anygemm.llm.kv_cache import Run
 
 MOST_CHECKED = 16
@@ -42,10 +43,10 @@ class Passes:
         depth = self._depth(deepest)
         if count == runs:
             return Recorded(PassShape(_rounded(count), 0, _rounded(count), depth), 0)
-        tokens = min(_rounded(count) if count > 32 else _power_of_two(max(count, 4)), self.chunk)
+        tokens = min(_rounded(count) if count > 32 else power_above(max(count, 4)), self.chunk)
         # One sequence's drafts have their own shapes, since empty rows would cost them too much.
         is_alone = runs == 1 and tokens <= MOST_CHECKED
-        rows = 1 if is_alone else _power_of_two(max(runs, self.sequences))
+        rows = 1 if is_alone else power_above(max(runs, self.sequences))
         singles = min(rows, tokens - 2) if rows > 1 else 0
         shape = PassShape(tokens, min(rows, tokens // 2) + 1, singles, depth)  # and the padding
         return Recorded(shape, rows if tokens > max(rows, MOST_CHECKED) else 0)
@@ -54,14 +55,10 @@ class Passes:
         depth = _LEAST_DEPTH
         while depth < deepest:
             depth *= 4
-        return min(depth, max(_power_of_two(self.context), 128))
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
+        return min(depth, max(power_above(self.context), 128))
 
 
 def _rounded(count: int) -> int:
     """Up, to one of two sizes an octave."""
-    unit = max(_power_of_two(count) // 4, 1)
+    unit = max(power_above(count) // 4, 1)
     return -(-count // unit) * unit

@@ -9,6 +9,7 @@ from anygemm.core.errors import SizeError
 from anygemm.core.op import F16, TensorSpec
 from anygemm.core.ops.attention import Attention, Contiguous, Paged, Window
 from anygemm.core.plan import Dispatch, Extent
+from anygemm.core.powers import power_above
 from anygemm.kernels.attention.blocks import BlockKernel
 from anygemm.kernels.attention.operands import GATHERED, Form, Tokens
 from anygemm.kernels.attention.packed import AttendPacked, PackedKernel
@@ -24,7 +25,6 @@ from anygemm.planner.attention_rules import (
     LEAST,
     chunk_tokens,
     has_few_rows,
-    power_above,
     step_lanes,
     takes_blocks,
 )

@@ -5,6 +5,7 @@ from itertools import product
 
 from anygemm.core.caps import Caps
 from anygemm.core.ops.attention import PAGE, Attention, Paged
+from anygemm.core.powers import power_above
 from anygemm.kernels.attention.packed import AttendPacked
 from anygemm.kernels.attention.plain import TURN, Attend
 from anygemm.kernels.attention.prompt import AttendPrompt
@@ -19,10 +20,6 @@ LEAST = Attend(1, 16)  # it must run, whatever the device
 _MOST_SPLITS = 32
 _DEEPEST_UNSPLIT = 512  # for heads of 128; up to here, a join costs more than splitting saves
 _MOST_REREAD = 2**18  # heads × positions in a step; past these, a group's heads share their loads
-
-
-def power_above(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 def chunk_tokens(op: Attention) -> int:

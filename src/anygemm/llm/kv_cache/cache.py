@@ -8,6 +8,7 @@ from anygemm.core.errors import ArgumentError, SizeError
 from anygemm.core.op import Array, TensorSpec
 from anygemm.core.ops import delta_net
 from anygemm.core.ops.attention import PassShape, TokenRun
+from anygemm.core.powers import power_above
 from anygemm.llm.kv_cache.layers import (
     FULL,
     KINDS,
@@ -189,13 +190,9 @@ def _table_length(kind: int, shape: PassShape) -> int:
 
 def shape_of(runs: Sequence[TokenRun], tokens: int) -> PassShape:
     """Counts are rounded up to powers of two, so that few shapes are recorded."""
-    depth = _power_of_two(max(_LEAST_DEPTH, *(run.start + run.tokens for run in runs)))
+    depth = power_above(max(_LEAST_DEPTH, *(run.start + run.tokens for run in runs)))
     chunks = sum(run.tokens > 1 for run in runs)
     if not chunks:
         return PassShape(tokens, 0, tokens, depth)
-    singles = min(_power_of_two(len(runs) - chunks), tokens - 2)
-    return PassShape(tokens, _power_of_two(chunks) + 1, singles, depth)  # one is for the padding
-
-
-def _power_of_two(count: int) -> int:
-    return count and 1 << (count - 1).bit_length()
+    singles = min(power_above(len(runs) - chunks), tokens - 2) if len(runs) > chunks else 0
+    return PassShape(tokens, power_above(chunks) + 1, singles, depth)  # one is for the padding

@@ -11,6 +11,7 @@ from operator import itemgetter
 from anygemm.core.caps import Caps, MatrixTile
 from anygemm.core.op import Precision
 from anygemm.core.ops.matmul import QuantizedMatmul, RmsNorm
+from anygemm.core.powers import power_above
 from anygemm.formats import FORMATS
 from anygemm.kernels.matmul.base import Kernel, Order
 from anygemm.kernels.matmul.parts.activations import Input
@@ -96,10 +97,6 @@ def model_precision(caps: Caps) -> Precision | None:
     return "int8" if faster else None
 
 
-def _power_of_two(at_least: int) -> int:
-    return 1 << max(at_least - 1, 0).bit_length()
-
-
 def _k_tiles(problem: QuantizedMatmul, lanes: int) -> int:
     return k_tile_count(FORMATS[problem.w.format], problem.w.k, lanes)
 
@@ -132,7 +129,7 @@ def _k_groups(problem: QuantizedMatmul, caps: Caps) -> list[int]:
 def _matvec(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
     if _is_narrow(problem, caps) and problem.m <= 8:
         yield Choice(MatVec(1, 4, rows=1, k_groups=16))
-    tokens = min(_power_of_two(problem.m), 4)
+    tokens = min(power_above(problem.m), 4)
     for groups in _k_groups(problem, caps):
         yield Choice(MatVec(tokens, 16, rows=2, k_groups=groups))
     for groups in _k_groups(problem, caps):
@@ -156,7 +153,7 @@ def _one_pass_int8(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
 
 
 def _matvec_int8(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
-    tokens, each = min(_power_of_two(problem.m), 8), problem.w.n // processors(caps)
+    tokens, each = min(power_above(problem.m), 8), problem.w.n // processors(caps)
     # Timed in a whole 8B step. More configs were faster one by one, and 16% slower together.
     if tokens == 8 and each >= 4 and caps.kind != "cpu":
         if each >= 32 and problem.w.n > problem.w.k:
@@ -181,7 +178,7 @@ def _slice_tiles(
     if caps.kind != "cpu":  # whose driver takes long to compile those
         yield from by_time(times)
     # In f16, a thinner block would decode so often that `packed` had less to do.
-    most = max(_power_of_two(problem.m), 16)
+    most = max(power_above(problem.m), 16)
     least = min(most, 32) if kind is PackedF16 else 1
     for key in slice_costs.SMALL:
         if least <= key[0] <= most:
@@ -243,13 +240,13 @@ def _staged(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
             kernel = Staged(
                 m, n, tile, caps.subgroup_size, invocations // caps.subgroup_size, *rest
             )
-            if m <= max(_power_of_two(problem.m), 16):
+            if m <= max(power_above(problem.m), 16):
                 yield _with_splits(kernel, problem, 2 * processors(caps))
         thin = Staged(16, 64, tile, caps.subgroup_size, 4, subgroups_m=1, block_k=64)
         if problem.m <= 16 and caps.kind != "cpu" and not thin.fault():
             yield _with_splits(thin, problem, 4 * processors(caps))
         for side in (128, 64, 32):
-            tokens = min(max(_power_of_two(problem.m), 32), side)
+            tokens = min(max(power_above(problem.m), 32), side)
             kernel = Staged(tokens, side, tile, caps.subgroup_size, 4, subgroups_m=2)
             # Narrow subgroups lack the registers for a large side, and a small one idles wide ones.
             if side <= 4 * caps.subgroup_size and not kernel.fault():
@@ -295,12 +292,12 @@ def prepare_shader(x: Input, order: Order, k_tiles: int, caps: Caps) -> Prepare 
     assert size
     octets = -(-k_tiles // order.parts) * order.lanes * len(order.format.octets)
     most = min(size, caps.max_subgroups, caps.max_invocations // size)
-    subgroups = min(most, _power_of_two(-(-octets // (2 * size))))
+    subgroups = min(most, power_above(-(-octets // (2 * size))))
     held = 2 if octets <= 2 * subgroups * size else 4
     if x.glu and order.parts == 1 and octets <= 3 * (subgroups // 2) * size:
         subgroups, held = subgroups // 2, 3  # an octet past the row costs its activations too
     if x.norm and order.parts > 1:  # each part also sums the squares of the whole row
         whole = k_tiles * order.k_tile_octets
-        subgroups = min(most, _power_of_two(-(-whole // (SQUARED_TOGETHER * size))))
+        subgroups = min(most, power_above(-(-whole // (SQUARED_TOGETHER * size))))
         held = 1
     return Prepare(x, order, caps.f16_subnormals, size, subgroups, held)
