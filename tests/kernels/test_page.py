@@ -11,6 +11,7 @@ from anygemm.formats import FORMATS
 from anygemm.kernels import KERNELS
 from anygemm.layouts import LAYOUTS
 from anygemm.planner.matmul import quantized_rules as rules
+from anygemm.planner.matmul.families import QuantizedProducts
 from tests import oracle
 
 PAGE = (Path(__file__).parents[2] / "docs" / "adding-a-kernel.md").read_text("utf8")
@@ -20,7 +21,8 @@ PAGE = (Path(__file__).parents[2] / "docs" / "adding-a-kernel.md").read_text("ut
 def _registered(monkeypatch):
     names, ranking = {"Choice": rules.Choice}, rules.ranking
     exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], names)
-    monkeypatch.setitem(KERNELS, "naive", names["Naive"])
+    for kernels in (KERNELS, QuantizedProducts.kernels):  # which copied it at import
+        monkeypatch.setitem(kernels, "naive", names["Naive"])
     monkeypatch.setitem(rules.CANDIDATES, "naive", eval(re.search("`(lambda.*)`", PAGE)[1], names))
     monkeypatch.setattr(rules, "ranking", lambda *it: {**ranking(*it), "naive": "is short"})
 
