@@ -83,6 +83,7 @@ class Engine(Binder):
         self.host_pages = HostPages()
         self._tuned = tuned  # by this process
         self._table: Table | None = None
+        self._told_of_table = False
         self._plans: dict[Any, Plan[Any]] = {}
         self._launches: dict[tuple[Any, ...], Bound] = {}
         self._scratch: dict[int, Allocation] = {}  # for each of the ops that run abreast
@@ -197,9 +198,16 @@ class Engine(Binder):
 
     def plan(self, op: Planned) -> Plan[Planned]:
         with self:
-            return self._plans.get(op) or _remember(
-                self._plans, op, planner.plan(op, self.caps, self.table)
-            )
+            if not (plan := self._plans.get(op)):
+                plan = _remember(self._plans, op, planner.plan(op, self.caps, self.table))
+                if (why := plan.passed_over.get(self.table.title)) and not self._told_of_table:
+                    self._told_of_table = True
+                    warn_caller(
+                        f"Your tuning table is passed over for a product, since {why}. The file is "
+                        "kept, and its other entries serve. `anygemm tune` replaces the entry.",
+                        RuntimeWarning,
+                    )
+            return plan
 
     @property
     def planned(self) -> list[Op]:
