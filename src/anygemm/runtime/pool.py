@@ -55,7 +55,8 @@ class Pool:
             self._backend.free(self._released_on_host.popleft()[1])
         while self._released:
             size, buffer = self._released.popleft()
-            self._idle[size] = [*self._idle.pop(size, ()), buffer]
+            self._idle[size] = self._idle.pop(size, [])
+            self._idle[size].append(buffer)
             self._idle_bytes += size
             self._idle_count += 1
         while self._idle_bytes > most_bytes or self._idle_count > _MOST_IDLE_BUFFERS:

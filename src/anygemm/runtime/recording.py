@@ -29,6 +29,8 @@ class Recording:
         if error is None:
             with self._engine:
                 self._replay = self._engine.backend.record(self._capture.batches or [[]])
+        else:  # it will never run, and may have failed for want of what it holds
+            self._capture = Capture(self._engine.submission_work)
 
     def run(self) -> None:
         """Start the recorded products, without waiting for them."""

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from anygemm.backends.base import Binding
+from anygemm.backends.mappings import MappingBudget
 from anygemm.backends.vulkan import _generated as vk
 from anygemm.backends.vulkan.conventions import array
-from anygemm.backends.vulkan.device import Device
+from anygemm.backends.vulkan.device import Device, Owned
 from anygemm.backends.vulkan.hazards import Footprint
 from anygemm.backends.vulkan.pipelines import Pipeline
 from anygemm.backends.vulkan.ranges import include
-from anygemm.core.errors import ArgumentError
+from anygemm.core.errors import ArgumentError, OutOfMemoryError
 
 _SETS_PER_POOL = 128
 _COMPUTE = vk.PIPELINE_BIND_POINT_COMPUTE
@@ -59,6 +60,7 @@ class _DescriptorSets:
     def __init__(self, device: Device, layout: int, buffers: int) -> None:
         self._device, self._layout, self._buffers = device, layout, buffers
         self.idle: list[int] = []
+        self._pools: dict[Owned, frozenset[int]] = {}
         self._parts = [vk.DescriptorBufferInfo() for _ in range(buffers)]
         writes = [
             vk.WriteDescriptorSet(
@@ -84,6 +86,15 @@ class _DescriptorSets:
         device.calls.vkUpdateDescriptorSets(device.handle, len(parts), self._write_array, 0, None)
         return descriptor_set
 
+    def release_idle(self) -> None:
+        """Destroy the pools that have no set in use."""
+        idle = {self.idle.pop() for _ in range(len(self.idle))}  # a finaliser may append meanwhile
+        for pool, sets in list(self._pools.items()):
+            if sets <= idle:
+                idle -= self._pools.pop(pool)
+                pool.destroy()
+        self.idle.extend(idle)
+
     def _add_pool(self) -> None:
         device, calls, doing = self._device, self._device.calls, "making descriptor sets"
         size = vk.DescriptorPoolSize(
@@ -102,6 +113,7 @@ class _DescriptorSets:
         )
         sets = (ctypes.c_uint64 * _SETS_PER_POOL)()
         device.check(calls.vkAllocateDescriptorSets(device.handle, request, sets), doing)
+        self._pools[pool] = frozenset(sets)
         self.idle.extend(sets)
 
 
@@ -111,6 +123,7 @@ class Binder:
     def __init__(self, device: Device) -> None:
         self._device, self._caps = device, device.physical.caps
         self._sets: dict[int, _DescriptorSets] = {}
+        self._mappings = MappingBudget(self._caps)
 
     def bind(
         self,
@@ -135,7 +148,17 @@ class Binder:
         if (sets := self._sets.get(len(parts))) is None:
             sets = _DescriptorSets(self._device, pipeline.set_layout, len(parts))
             self._sets[len(parts)] = sets
+        if not sets.idle:
+            self._make_room_for_pool()
         return Launch(pipeline, constants, grid, footprint, sets.take(parts), sets.idle)
+
+    def _make_room_for_pool(self) -> None:
+        try:
+            self._mappings.spend(_SETS_PER_POOL)
+        except OutOfMemoryError:
+            for sets in self._sets.values():
+                sets.release_idle()
+            self._mappings.spend(_SETS_PER_POOL)
 
     def _check(
         self,

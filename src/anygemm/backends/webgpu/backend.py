@@ -6,6 +6,7 @@ import numpy as np
 
 from anygemm.backends.base import Binding, Bytes
 from anygemm.backends.driven import DrivenBackend
+from anygemm.backends.mappings import MappingBudget
 from anygemm.backends.webgpu import pipelines
 from anygemm.backends.webgpu.device import Device, Owned, refuse_destroyed
 from anygemm.backends.webgpu.native import lib
@@ -38,6 +39,7 @@ class WebGpuBackend(DrivenBackend):
         # Held until they are freed. The collector would finalise one whose tensor is in a cycle,
         # though the pool then takes it back.
         self._buffers: set[Owned] = set()
+        self._mappings = MappingBudget(self.caps)
         super().__init__()
 
     def allocate(self, nbytes: int) -> Owned:
@@ -110,6 +112,7 @@ class WebGpuBackend(DrivenBackend):
             device = self._device
             device.require_usable()
             device.collect()
+            self._mappings.spend(1)
             variant = pipelines.variant_for(device, pipeline, bindings)
             words = pipelines.pack_params(params)
             if not pipeline.immediates:
