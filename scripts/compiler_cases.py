@@ -9,7 +9,7 @@ import numpy as np
 
 import anygemm as ag
 from anygemm.bench.dry_run import Setup, plan_product
-from anygemm.core.op import F32, I8, I32, U8, TensorSpec
+from anygemm.core.op import F32, I8, I32, U8, DType, TensorSpec
 from anygemm.core.ops.attention import (
     Attention,
     Causal,
@@ -22,6 +22,7 @@ from anygemm.core.ops.attention import (
 from anygemm.core.ops.delta_net import state_spec
 from anygemm.core.ops.elementwise import Pool, Slide
 from anygemm.core.ops.integer_matmul import IntegerMatmul
+from anygemm.core.ops.ordering import Merge, Scatter, Suppress
 from anygemm.core.ops.sample import Draw
 from anygemm.core.views import View
 from anygemm.formats import FORMATS
@@ -119,6 +120,19 @@ def integer_product(device: ag.Device) -> None:
     engine_of(device).plan(IntegerMatmul(TensorSpec(View.contiguous((1, 512, 512)), I32), (x, w)))
 
 
+def ordering(device: ag.Device) -> None:
+    def spec(dtype: DType, *shape: int) -> TensorSpec:
+        return TensorSpec(View.contiguous(shape), dtype)
+
+    scores, order = spec(F32, 80, 8400), spec(I32, 80, 8400)
+    for op in (
+        Merge(order, (scores, order), 64, True),
+        Scatter(scores, (scores, spec(I32, 9), spec(F32, 9, 8400)), "add"),
+        Suppress(order, (spec(F32, 80, 8400, 4), spec(I32, 80)), 300, 0.5),
+    ):
+        engine_of(device).plan(op)
+
+
 def delta_net(device: ag.Device) -> None:
     """Qwen3.5-9B's: a prompt beside single tokens, and a step."""
     for shape in (PassShape(512, 2, 4, 0), PassShape(8, 0, 8, 0)):
@@ -166,7 +180,7 @@ def cases() -> dict[str, Case]:
         found[f"attention {size} {format}"] = partial(own, format=format)
     for dtype in ("float16", "bfloat16"):
         found[f"tensors {dtype}"] = partial(tensor_operations, dtype=dtype)
-    found["pool"] = pool
+    found["pool"], found["ordering"] = pool, ordering
     found["integer product"] = integer_product
     found["delta-net"] = delta_net
     for m in (1, 8, 32, 128):

@@ -33,6 +33,7 @@ from anygemm.core.ops.matmul import (
     RmsNorm,
     Strided,
 )
+from anygemm.core.ops.ordering import Merge, Scatter, Suppress
 from anygemm.core.terms import Call, Read
 from anygemm.core.views import View
 from anygemm.formats import FORMATS
@@ -113,6 +114,25 @@ def pool(rng):
     return Pool(y, (x,), tuple(slides), pick(rng, False, True), pick(rng, False, True))
 
 
+def merge(rng):
+    shape, run = (pick(rng, 1, 3), pick(rng, 2, 17, 130)), pick(rng, 1, 2, 64)
+    xs = spec(rng, shape, F32, F16, I32, BOOL), result(rng, shape, I32)
+    return Merge(result(rng, shape, I32), xs[: min(run, 2)], run, pick(rng, False, True))
+
+
+def scatter(rng):
+    entries, count, width = (pick(rng, *SIZES) for _ in range(3))
+    dtype, function = pick(rng, F32, I32), pick(rng, None, "add", "maximum")
+    xs = spec(rng, (entries, width), dtype), spec(rng, (count,), I32), spec(rng, (count, width), dtype)
+    return Scatter(result(rng, (entries, width), dtype), xs, function)
+
+
+def suppress(rng):
+    shape = pick(rng, 1, 3), pick(rng, *SIZES)
+    xs = spec(rng, (*shape, 4), F32), spec(rng, shape[:1], I32)
+    return Suppress(result(rng, shape, I32), xs, 100, 0.5)
+
+
 def stored(rng):
     format, k = FORMATS[pick(rng, "Q4_K", "Q8_0", "F16", "IQ2_S")], pick(rng, 256, 768)
     return plan_storage(format, pick(rng, 5, 100, 4096), k, None, engine().caps)
@@ -182,6 +202,9 @@ DRAWS = {
     Rowwise: rowwise,
     Gather: gather,
     Pool: pool,
+    Merge: merge,
+    Scatter: scatter,
+    Suppress: suppress,
     Embedding: embedding,
     QuantizedMatmul: quantized,
     DenseMatmul: dense,
@@ -237,6 +260,7 @@ SABOTAGE = {
     Rowwise: lambda it: {"before": Call("abs", (Read(0),))},
     Gather: lambda it: {"indices": replace(it.indices, dtype="bool")},
     Pool: lambda it: {"slides": tuple(slide._replace(before=0) for slide in it.slides)},
+    Merge: lambda it: {"descending": not it.descending},
     Embedding: lambda it: {"y": replace(it.y, activation="relu")},
     **dict.fromkeys([QuantizedMatmul, DenseMatmul, Convolution], with_relu),
 }
@@ -251,18 +275,23 @@ def test_a_sabotaged_shader_fails(family, monkeypatch):
     assert "results were wrong" in fault(engine(), plan)
 
 
+ONLY_INTEGERS = "left_shift", "right_shift", "hash"
 ARITY = {"where": 3} | dict.fromkeys(
     [
         *("add", "subtract", "multiply", "divide", "remainder", "modulo", "power", "maximum"),
         *("minimum", "equal", "less", "less_equal", "greater", "greater_equal", "and", "or", "xor"),
+        *ONLY_INTEGERS,
     ],
     2,
 )
 LOGIC = "and", "or", "xor", "not"
 TESTS = "equal", "less", "less_equal", "greater", "greater_equal", "is_nan", "to_bool"
 CASTS = {"to_i32": I32, "to_f32": F32, "to_i8": I8, "to_u8": U8}
-ON_FLOATS = sorted(FUNCTIONS.keys() - {"remainder", "modulo"})
-ON_INTEGERS = "add", "multiply", "divide", "remainder", "modulo", "negative", "less", "to_f32"
+ON_FLOATS = sorted(FUNCTIONS.keys() - {*ONLY_INTEGERS})
+ON_INTEGERS = (
+    *("add", "multiply", "divide", "remainder", "modulo", "negative", "less", "to_f32", "power"),
+    *ONLY_INTEGERS,
+)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,9 @@ import numpy as np
 
 from anygemm.core.op import I8, I32, U8, Array, DType
 
+HASH_ROUNDS = (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)
+"""MurmurHash3's finaliser: a shift that is folded in, and then a factor."""
+
 
 def _sigmoid(z: Array) -> Any:
     return np.exp(-np.logaddexp(0, -z))
@@ -15,6 +18,22 @@ def _sigmoid(z: Array) -> Any:
 
 def _divide(a: Array, b: Array) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _power(a: Array, b: Array) -> Any:
+    """A negative power of an integer rounds toward zero."""
+    if a.dtype.kind == "f":
+        return np.power(a, b)
+    return np.where((b < 0) & (abs(a) != 1), 0, np.power(a, np.where(b < 0, b & 1, b)))
+
+
+def _hash(counter: Array, key: Array) -> Array:
+    word = counter.astype(np.uint32)
+    for _ in range(2):
+        word = word + key.astype(np.uint32)
+        for shift, factor in HASH_ROUNDS:
+            word = (word ^ word >> shift) * np.uint32(factor)
+    return word.astype(I32)
 
 
 def saturated(floats: Array, dtype: DType) -> Array:
@@ -40,13 +59,16 @@ UFUNCS: dict[str, Callable[..., Any]] = {
     **{
         name: getattr(np, name)
         for names in (
-            ("add", "subtract", "multiply", "power", "maximum", "minimum", "negative", "abs"),
+            ("add", "subtract", "multiply", "maximum", "minimum", "negative", "abs"),
             ("floor", "ceil", "reciprocal", "sqrt", "exp", "log", "tanh", "where", "rint"),
+            ("sin", "cos", "arctan", "log1p", "expm1", "left_shift", "right_shift"),
             ("equal", "less", "less_equal", "greater", "greater_equal"),
         )
         for name in names
     },
-    **{name: getattr(np, f"logical_{name}") for name in ("and", "or", "xor", "not")},
+    **{name: getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor")},
+    "not": np.logical_not,
+    "power": _power,
     "divide": _divide,
     "remainder": np.fmod,
     "modulo": np.mod,
@@ -58,6 +80,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **ACTIVATIONS,
     **UFUNCS,
     "erf": np.vectorize(math.erf, otypes=[float]),
+    "hash": _hash,
     "nan_to_zero": lambda x: np.where(np.isnan(x), 0.0, x),
     "to_f32": lambda x: x.astype(np.float64),
     "to_f16": lambda x: x.astype(np.float16).astype(np.float64),

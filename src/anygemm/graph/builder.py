@@ -50,7 +50,8 @@ _broadcast_shapes = lru_cache(maxsize=2048)(np.broadcast_shapes)
 class Builder:
     """With `halved`, f32 values are held in f16 from the first product or norm on.
 
-    What lies before those stays in f32, since masks are often built from huge numbers.
+    What lies before those stays in f32, since masks are often built from huge numbers. So does any
+    formula of such numbers, and at either precision a sum of f16 values.
     With only `Caps` for a workspace it traces dry: it tells its steps, and cannot compile.
     """
 
@@ -132,7 +133,10 @@ class Builder:
         return I32 if dtype == I64 else dtype
 
     def held_like(self, dtype: DType, *terms: Term) -> DType:
-        return self.held(dtype, any(it.storage.dtype == F16 for it in sources(*terms)))
+        read = [it.storage for it in sources(*terms)]
+        if dtype == F16 and read and all(it.is_wide for it in read):
+            return F32
+        return self.held(dtype, any(it.dtype == F16 for it in read) and not _is_wide(*terms))
 
     def emit(self, step: Step, dtype: DType, labels: Sequence[str] = ()) -> Lazy:
         """Append a step, and return what it writes."""
@@ -158,9 +162,9 @@ class Builder:
         dtype = self.held(value.dtype, narrow)
         if not isinstance(value, Lazy):
             distinct, view = compacted(value)
-            if dtype == F16 != value.dtype and not fits_f16(distinct):
-                dtype = F32
-            return Placed(Storage(dtype, distinct.size, constant=distinct), view)
+            is_wide = self.halved and value.dtype == F32 and not fits_f16(distinct)
+            held = Storage(F32 if is_wide else dtype, distinct.size, distinct, is_wide=is_wide)
+            return Placed(held, view)
         placed, value.producer = value.placed, None  # a merge would now repeat that step
         if placed and (not narrow or placed.storage.dtype == dtype):
             return placed
@@ -179,6 +183,7 @@ class Builder:
     def write(self, value: Value, out: Placed) -> None:
         lazy = self.lazy(value)
         step = ElementwiseStep(out, lazy.term)
+        out.storage.is_wide |= out.storage.dtype == F32 and _is_wide(lazy.term)
         self.emit(step, lazy.dtype, lazy.labels)
         step.labels = list(lazy.labels) or step.labels
 
@@ -187,7 +192,9 @@ class Builder:
         shape = _broadcast_shapes(*[value.shape for value in values])
         dtype = dtype or values[0].dtype
         arguments = [self.lazy(value) for value in values]
-        if step := fusion.epilogue(function, arguments, shape, dtype, self.caps):
+        stays_wide = self.halved and _is_wide(*(it.term for it in arguments))
+        step = None if stays_wide else fusion.epilogue(function, arguments, shape, dtype, self.caps)
+        if step:
             return self.emit(step, dtype, [it for lazy in arguments for it in lazy.labels])
         while True:
             terms = [with_views(it.term, lambda view: view.broadcast(shape)) for it in arguments]
@@ -244,7 +251,9 @@ class Builder:
     def reduced(self, how: RowKind, x: Value) -> Value:
         """Over the last axis, which is dropped."""
         dtype = I64 if how in PLACES else x.dtype
-        rows, out = self.lazy(x), Placed.fresh(self.held(dtype), (*x.shape[:-1], 1))
+        widens = dtype == F16 and how not in ("max", "min")
+        rows, out = self.lazy(x), Placed.fresh(F32 if widens else self.held(dtype), (*x.shape[:-1], 1))
+        out.storage.is_wide = widens or (out.storage.dtype == F32 and _is_wide(rows.term))
         step = RowsStep(out.viewed(out.view.broadcast(x.shape)), how, x.ndim - 1, rows.term)
         self.emit(step, dtype, rows.labels)
         return self.reshape(Lazy(out.view.shape, dtype, Read(out)), x.shape[:-1])
@@ -268,6 +277,7 @@ class Builder:
         first = View(shape, (*strides[:axis], *still, *strides[axis + 1 :]), table.view.offset)
         spread = View(shape, (0,) * axis + picks.view.strides + (0,) * after, picks.view.offset)
         out = Placed.fresh(self.held_like(x.dtype, Read(table)), shape)
+        out.storage.is_wide = table.storage.is_wide
         step = GatherStep(
             out, table.viewed(first), picks.viewed(spread), x.shape[axis], strides[axis]
         )
@@ -319,6 +329,18 @@ def foldable(size: int, *values: Value) -> list[Array] | None:
     """The values, if the host has them all and should compute a result of that size."""
     arrays = [value for value in values if not isinstance(value, Lazy)]
     return arrays if len(arrays) == len(values) and size <= MOST_FOLDED else None
+
+
+def _is_wide(*terms: Term) -> bool:
+    """Whether they read numbers that f16 cannot hold."""
+    for part in (it for term in terms for it in parts(term)):
+        if isinstance(part, Number) and part.is_float:
+            number = np.array(part.bits, np.uint32).view(F32)
+            if np.isfinite(number) and not fits_f16(number):
+                return True
+        elif isinstance(part, Read) and part.source.storage.is_wide:
+            return True
+    return False
 
 
 def _length(term: Term) -> int:

@@ -29,6 +29,7 @@ class Storage:
     constant: Array | None = None
     is_input: bool = False
     memory: Allocation | None = None  # of state
+    is_wide: bool = False  # it is f32, and may hold numbers that f16 cannot
     inside: tuple[Storage, int] | None = None
     """A concatenation that it is part of, and where."""
 

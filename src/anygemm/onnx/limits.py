@@ -10,6 +10,7 @@ MOST_AXES = 16
 MOST_ELEMENTS = 1 << 32  # in one value
 MOST_READ = 1024  # numbers of one value, at a stop
 MOST_TURNS = 1024  # branches and stops in one run
+MOST_RECURRENT_STEPS = 1 << 14  # each is recorded
 MOST_POOL_TAPS = 1 << 16  # in a window that is larger than the image
 
 _SPARE_HOST_BYTES = 1 << 30

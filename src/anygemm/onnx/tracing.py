@@ -189,7 +189,9 @@ def _carried(executable: Executable, name: str, value: Value) -> Array | _Carrie
 
 
 def _restored(g: Builder, kept: _Carried) -> Lazy:
-    return replace(g.state(kept.memory, kept.spec), dtype=kept.dtype)
+    value = g.state(kept.memory, kept.spec)
+    g.place(value).storage.is_wide = kept.spec.dtype == F32  # it may be a mask
+    return replace(value, dtype=kept.dtype)
 
 
 def _index_bounds(g: Builder) -> dict[str, int]:

@@ -11,7 +11,7 @@ from math import prod
 
 from anygemm.core.bfloat16 import is_bfloat16
 from anygemm.core.caps import MAX_PARAMS, Caps
-from anygemm.core.op import BOOL, F16, F32, I8, I32, U8, DType, TensorSpec
+from anygemm.core.op import BOOL, F16, F32, I8, I32, U8, DType, Shape, TensorSpec
 from anygemm.core.ops.elementwise import (
     ELEMENT_WORK,
     REDUCTIONS,
@@ -34,7 +34,7 @@ from anygemm.kernels.elementwise.elementwise import ElementwiseKernel
 from anygemm.kernels.elementwise.gather import GatherKernel
 from anygemm.kernels.elementwise.pool import PoolKernel
 from anygemm.kernels.rowwise.rows import RowsKernel
-from anygemm.planner.cutting import boxes, fitting_box, merged, window
+from anygemm.planner.cutting import binding_room, boxes, fitting_box, merged, window
 from anygemm.planner.devices import submission_work
 
 _SPARE_PARAMS = 3  # for a kernel's own use, beside sizes, offsets and strides
@@ -68,8 +68,8 @@ def plan_elementwise(op: Elementwise, caps: Caps) -> Iterator[Dispatch]:
     for piece in _pieces(specs, merged([it.view for it in specs], reorder=True), 0, caps):
         sizes, width = piece[0].view.shape, 4 if _is_wide(piece[0]) else 1
         output, *inputs = (_access(operand, width) for operand in piece)
-        shader = ElementwiseKernel(op.term, tuple(inputs), output, len(sizes), width, _halves(caps))
-        yield _dispatch(shader, piece, (*sizes[:-1], sizes[-1] // width), {}, caps)
+        shader = ElementwiseKernel(op.term, tuple(inputs), output, len(sizes), width, halves_of(caps))
+        yield dispatch(shader, piece, (*sizes[:-1], sizes[-1] // width), {}, caps)
 
 
 def copy_to_scratch(source: Extent, offset: int, caps: Caps) -> Iterator[Dispatch]:
@@ -96,30 +96,35 @@ def plan_rows(op: Rowwise, caps: Caps) -> Iterator[Dispatch]:
         output, *inputs = (_access(operand, width) for operand in piece)
         held = turns if turns <= _MOST_TURNS and kind not in (*REDUCTIONS, *SCANS) else None
         shader = RowsKernel(
-            kind, *terms, tuple(inputs), output, len(sizes), width, team, held, _halves(caps)
+            kind, *terms, tuple(inputs), output, len(sizes), width, team, held, halves_of(caps)
         )
-        params = {"length": length, "epsilon": int.from_bytes(struct.pack(">f", op.epsilon))}
-        yield _dispatch(shader, piece, rows, params, caps, INVOCATIONS // team)
+        params = {"length": length, "epsilon": bits_of(op.epsilon)}
+        yield dispatch(shader, piece, rows, params, caps, INVOCATIONS // team)
 
 
 def plan_gather(op: Gather, caps: Caps) -> Iterator[Dispatch]:
+    """A table that passes a binding is taken in parts, each of which fills its share of y."""
     (*_, entries), (*steps, pitch), offset = op.xs[0].view
     y, first, ids = merged([op.y.view, View(op.y.view.shape, tuple(steps), offset), op.xs[1].view])
-    table = View((*first.shape, entries), (*first.strides, pitch), offset)
-    for piece in _pieces((op.y, *op.xs), (y, table, ids), 0, caps):
-        wide = _is_wide(piece[0]) and not piece[2].view.strides[-1] and not pitch % 4
-        sizes, width = piece[0].view.shape, 4 if wide else 1
-        entry = piece[1]._replace(view=piece[1].view.indexed((..., 0)))
-        output, *inputs = (_access(operand, width) for operand in (piece[0], entry, piece[2]))
-        shader = GatherKernel(inputs[0], inputs[1], output, len(sizes), width, _halves(caps))
-        counts, params = (*sizes[:-1], sizes[-1] // width), {"entries": entries, "pitch": pitch}
-        yield _dispatch(shader, piece, counts, params, caps)
+    room, stride = binding_room(caps) // op.xs[0].dtype.itemsize, max(abs(pitch), 1)
+    each = max(entries if entries * stride <= room else room // stride, 1)
+    for start in range(0, entries, each):
+        held = min(each, entries - start)
+        table = View((*first.shape, held), (*first.strides, pitch), offset + start * pitch)
+        params = {"entries": entries, "pitch": pitch, "first": start, "held": held}
+        for piece in _pieces((op.y, *op.xs), (y, table, ids), 0, caps):
+            wide = _is_wide(piece[0]) and not piece[2].view.strides[-1] and not pitch % 4
+            sizes, width = piece[0].view.shape, 4 if wide else 1
+            entry = piece[1]._replace(view=piece[1].view.indexed((..., 0)))
+            output, *inputs = (_access(operand, width) for operand in (piece[0], entry, piece[2]))
+            shader = GatherKernel(inputs[0], inputs[1], output, len(sizes), width, halves_of(caps))
+            yield dispatch(shader, piece, (*sizes[:-1], sizes[-1] // width), params, caps)
 
 
 def plan_pool(op: Pool, caps: Caps) -> Iterator[Dispatch]:
     y, x = op.y, op.xs[0]
     accesses = Access(element_type(x.dtype)), Access(element_type(y.dtype))
-    shader = PoolKernel(op.averages, op.counts_padding, op.slides, *accesses, _halves(caps))
+    shader = PoolKernel(op.averages, op.counts_padding, op.slides, *accesses, halves_of(caps))
     params = {"x_size0": x.view.shape[2], "x_size1": x.view.shape[3]}
     each = prod(slide.taps for slide in op.slides) * ELEMENT_WORK
     most = max(submission_work(caps) // (each * INVOCATIONS), 1) * INVOCATIONS
@@ -128,10 +133,15 @@ def plan_pool(op: Pool, caps: Caps) -> Iterator[Dispatch]:
         params |= {f"size{axis}": size for axis, size in enumerate(sizes)}
         for first in range(0, prod(sizes), most):
             count = min(most, prod(sizes) - first)
-            yield _dispatch(shader, piece, (count,), {**params, "first": first}, caps)
+            yield dispatch(shader, piece, (count,), {**params, "first": first}, caps)
 
 
-def _halves(caps: Caps) -> Halves:
+def bits_of(number: float) -> int:
+    """An f32 as a parameter."""
+    return int.from_bytes(struct.pack(">f", number))
+
+
+def halves_of(caps: Caps) -> Halves:
     return Halves(caps.f16, caps.f16_subnormals)
 
 
@@ -160,18 +170,24 @@ def _pieces(
     """
     shape, count = views[0].shape, len(views) + 1
     looped = max(len(shape) - (MAX_PARAMS - _SPARE_PARAMS - count) // count, 0)
-    cut = shape[: len(shape) - whole]
     operands = [TensorSpec(view, it.dtype) for view, it in zip(views, specs, strict=True)]
-    box = fitting_box((1,) * looped + cut[looped:], _named(operands), caps, *_TOO_WIDE)
-    for indices in boxes(cut, box):
-        parts = [(it.view.part(indices), it.dtype) for it in operands]
+    for _, parts in cut(operands, shape[: len(shape) - whole], caps, looped):
         yield [
             TensorSpec(View(sizes[looped:], strides[looped:], offset), dtype)
             for (sizes, strides, offset), dtype in parts
         ]
 
 
-def _dispatch(
+def cut(
+    operands: Sequence[TensorSpec], shape: Shape, caps: Caps, looped: int = 0
+) -> Iterator[tuple[tuple[range, ...], list[TensorSpec]]]:
+    """Boxes of the operands' first axes that fit a binding, and the operands' parts in each."""
+    box = fitting_box((1,) * looped + shape[looped:], _named(operands), caps, *_TOO_WIDE)
+    for indices in boxes(shape, box):
+        yield indices, [it._replace(view=it.view.part(indices)) for it in operands]
+
+
+def dispatch(
     shader: Shader,
     operands: Sequence[TensorSpec],
     counts: Sequence[int],

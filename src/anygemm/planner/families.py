@@ -10,8 +10,9 @@ from anygemm.core.ops.embedding import Embedding
 from anygemm.core.ops.experts import RoutedMatmul
 from anygemm.core.ops.integer_matmul import IntegerMatmul
 from anygemm.core.ops.matmul import Convolution, DenseMatmul, QuantizedMatmul
+from anygemm.core.ops.ordering import Merge, Scatter, Suppress
 from anygemm.core.ops.sample import Sample
-from anygemm.planner import elementwise, embedding
+from anygemm.planner import elementwise, embedding, ordering
 from anygemm.planner.attention import Attentions
 from anygemm.planner.delta_net import DeltaNets
 from anygemm.planner.experts.family import RoutedProducts
@@ -33,6 +34,9 @@ FAMILIES: dict[type[Op], Family[Any]] = {
     Rowwise: OneKernel("rows", elementwise.plan_rows),
     Gather: OneKernel("gather", elementwise.plan_gather),
     Pool: OneKernel("pool", elementwise.plan_pool),
+    Merge: OneKernel("merge", ordering.plan_merge),
+    Scatter: OneKernel("scatter", ordering.plan_scatter),
+    Suppress: OneKernel("suppress", ordering.plan_suppress),
     Sample: Samples(),
 }
 

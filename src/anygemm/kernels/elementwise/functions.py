@@ -2,12 +2,14 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
+from anygemm.core.functions import HASH_ROUNDS
 from anygemm.core.terms import Call, Read, Term
+from anygemm.kernels.elementwise.angles import arctan, polynomial, sine
 from anygemm.kernels.matmul.parts.functions import ACTIVATIONS
-from anygemm.lang import Value, exp, f32, fma, i32, inverse_sqrt, maximum, select, typed, u32
+from anygemm.lang import Value, Var, exp, f32, fma, i32, inverse_sqrt, loop, maximum, minimum, select, typed, u32
 from anygemm.lang.halves import narrow, widen
 
 INFINITY, NAN = 0x7F800000, 0x7FC00000
@@ -25,14 +27,6 @@ def is_nan(x: Value) -> Value:
 
 def _truth(condition: Value) -> Value:
     return select(condition, typed(1, i32), 0)
-
-
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The constant term comes first."""
-    total = typed(coefficients[-1], f32)
-    for coefficient in reversed(coefficients[:-1]):
-        total = fma(total, x, coefficient)
-    return total
 
 
 def larger(a: Value, b: Value) -> Value:
@@ -57,12 +51,47 @@ def _divide(a: Value, b: Value) -> Value:
 
 
 def _remainder(a: Value, b: Value) -> Value:
-    return a - _divide(a, b) * b
+    """With the sign of a. For floats it is long division of the mantissas, which is exact."""
+    if not a.type.is_float:
+        return a - _divide(a, b) * b
+    sizes = [it.bitcast(u32) & 0x7FFFFFFF for it in (a, b)]
+    high, low = exponents = [maximum(it >> 23, 1) for it in sizes]
+    above, below = (it - (at - 1 << 23) for it, at in zip(sizes, exponents, strict=True))
+    below = maximum(below, 1)
+    rest = Var(above % below)
+    with loop(low, high, 8) as at:
+        rest.value = (rest.value << minimum(high - at, 8)) % below
+    size = rest.value.to(f32) * ((low + 104 >> 1) << 23).bitcast(f32)  # × 2^(low − 150), in halves
+    size *= ((low + 105 >> 1) << 23).bitcast(f32)
+    result = select(sizes[0] < sizes[1], a, _with_sign_of(a, size))
+    undefined = (sizes[0] >= INFINITY) | sizes[1].eq(0) | is_nan(b)
+    return select(undefined, from_bits(NAN), result)
 
 
 def _modulo(a: Value, b: Value) -> Value:
+    """With the sign of b."""
     rest = _remainder(a, b)
-    return select(rest.ne(0) & (rest ^ b < 0), rest + b, rest)
+    if not a.type.is_float:
+        return select(rest.ne(0) & (rest ^ b < 0), rest + b, rest)
+    differ = (rest.bitcast(i32) << 1).ne(0) & (rest.bitcast(i32) ^ b.bitcast(i32) < 0)
+    return _with_sign_of(b, select(differ, rest + b, rest))
+
+
+def _with_sign_of(x: Value, size: Value) -> Value:
+    return (size.bitcast(u32) & 0x7FFFFFFF | x.bitcast(u32) & 0x80000000).bitcast(f32)
+
+
+def _left_shift(x: Value, count: Value) -> Value:
+    return select(count.bitcast(u32) < 32, x << (count.bitcast(u32) & 31), 0)
+
+
+def _hash(counter: Value, key: Value) -> Value:
+    word = counter.bitcast(u32)
+    for _ in range(2):
+        word += key.bitcast(u32)
+        for shift, factor in HASH_ROUNDS:
+            word = (word ^ word >> shift) * factor
+    return word.bitcast(i32)
 
 
 def _floor(x: Value) -> Value:
@@ -94,8 +123,7 @@ def _rint(x: Value) -> Value:
     whole = size.to(i32)
     rest = size - whole.to(f32)
     whole += select(rest.eq(0.5), whole & 1, _truth(rest > 0.5))
-    signed = whole.to(f32).bitcast(u32) | x.bitcast(u32) & 0x80000000
-    return select(fractional, signed.bitcast(f32), x)
+    return select(fractional, _with_sign_of(x, whole.to(f32)), x)
 
 
 def _split(x: Value) -> tuple[Value, Value]:
@@ -136,18 +164,23 @@ def log(x: Value) -> Value:
     """log m is 2 atanh((m − 1) / (m + 1))."""
     mantissa, exponent = _split(x)
     s = (mantissa - 1.0) / (mantissa + 1.0)
-    series = s * _polynomial(s * s, [2 / odd for odd in (1, 3, 5, 7, 9)])
+    series = s * polynomial(s * s, [2 / odd for odd in (1, 3, 5, 7, 9)])
     return _with_edges(x, fma(exponent.to(f32), math.log(2), series), -from_bits(INFINITY))
 
 
 def log_of_one_plus(x: Value) -> Value:
-    near = x * _polynomial(x, [(-1) ** n / (n + 1) for n in range(6)])
+    near = x * polynomial(x, [(-1) ** n / (n + 1) for n in range(6)])
     return select(abs(x) < 1 / 16, near, log(x + 1.0))
 
 
-def _whole_power(x: Value, count: Value) -> Value:
-    result = typed(1.0, f32)
-    for bit in range(_POWER_BITS):
+def _exp_less_one(x: Value) -> Value:
+    near = x * polynomial(x, [1 / math.factorial(n + 1) for n in range(8)])
+    return select(abs(x) < 0.5, near, exp(x) - 1.0)
+
+
+def _whole_power(x: Value, count: Value, bits: int = _POWER_BITS) -> Value:
+    result = typed(1, x.type)
+    for bit in range(bits):
         result = select((count & 1 << bit).ne(0), result * x, result)
         x = x * x
     return result
@@ -155,6 +188,8 @@ def _whole_power(x: Value, count: Value) -> Value:
 
 def _power(x: Value, y: Value) -> Value:
     """Small whole exponents are multiplied out, since exp(2 log 10) falls short of 100."""
+    if not x.type.is_float:
+        return select((y < 0) & _abs(x).ne(1), 0, _whole_power(x, y, 31))
     size = select(abs(x).eq(1.0), 1.0, exp(y * log(abs(x))))
     odd = (y - _floor(y * 0.5) * 2.0).eq(1.0)
     signed = select(odd & (x.bitcast(i32) < 0), -size, size)
@@ -167,7 +202,7 @@ def _power(x: Value, y: Value) -> Value:
 def tanh(x: Value) -> Value:
     decay = exp(abs(x) * -2.0)
     far = (1.0 - decay) / (decay + 1.0)
-    near = x * _polynomial(x * x, (1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835))  # `far` cancels
+    near = x * polynomial(x * x, (1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835))  # `far` cancels
     return select(abs(x) < 0.25, near, select(x < 0.0, -far, far))
 
 
@@ -175,9 +210,9 @@ def _erf(x: Value) -> Value:
     """Taylor's series near zero, and Abramowitz and Stegun's 7.1.26 beyond."""
     terms = [2 / math.pi**0.5 * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(6)]
     t = typed(1.0, f32) / fma(abs(x), 0.3275911, 1.0)
-    tail = _polynomial(t, (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429))
+    tail = polynomial(t, (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429))
     far = 1.0 - tail * exp(-(x * x))
-    return select(abs(x) < 0.5, x * _polynomial(x * x, terms), select(x < 0.0, -far, far))
+    return select(abs(x) < 0.5, x * polynomial(x * x, terms), select(x < 0.0, -far, far))
 
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {
@@ -200,6 +235,11 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "sqrt": _sqrt,
     "exp": exp,
     "log": log,
+    "log1p": log_of_one_plus,
+    "expm1": _exp_less_one,
+    "sin": sine,
+    "cos": lambda x: sine(x, quarter_turns=1),
+    "arctan": arctan,
     "tanh": tanh,
     "erf": _erf,
     "equal": lambda a, b: _truth(a.eq(b)),
@@ -212,6 +252,9 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
+    "left_shift": _left_shift,
+    "right_shift": lambda x, count: x >> minimum(count.bitcast(u32), 31),
+    "hash": _hash,
     "not": lambda x: x ^ 1,
     "where": lambda condition, a, b: select(condition.ne(0), a, b),
     "to_f32": lambda x: x.to(f32),

@@ -19,6 +19,7 @@ class GatherKernel:
     """The table `x0` and the indices `x1` both come with y's axes.
 
     Each index moves the table's element by `pitch`. One outside the table gives NaN, or zero.
+    The binding holds `held` entries from `first` on; the others are for other dispatches.
     """
 
     name = "gather"
@@ -40,9 +41,10 @@ class GatherKernel:
                 column, entries = last * self.width, b.param("entries")
                 (signed,) = indices.read(indices.row(place), column, 1)
                 index = signed.bitcast(u32) + select(signed < 0, entries, 0)
-                exists = index < entries
-                row = table.row(place) + select(exists, index, 0) * b.param("pitch")
+                is_held = index - b.param("first") < b.param("held")
+                row = table.row(place) + select(is_held, index - b.param("first"), 0) * b.param("pitch")
                 values = table.read(row, column, self.width)
                 missing = from_bits(NAN) if values[0].type.is_float else 0
-                y.write(y.row(place), column, [select(exists, x, missing) for x in values])
+                with when(is_held | (index >= entries)):
+                    y.write(y.row(place), column, [select(is_held, x, missing) for x in values])
         return b.program

@@ -2,7 +2,15 @@
 
 from anygemm.onnx.operators import (
     attention,
+    composed,
+    conv_transpose,
+    einsum,
     elementwise,
+    grid_sample,
+    norms,
+    ordering,
+    random,
+    recurrent,
     indexing,
     microsoft_attention,
     microsoft_fusions,
@@ -22,6 +30,7 @@ OPERATORS: dict[str, Operator] = {
     for family in (
         *(attention, microsoft_attention, microsoft_fusions, nbits, quantized),
         *(elementwise, indexing, products, reductions, resize, shapes, sources, windows),
+        *(composed, conv_transpose, einsum, grid_sample, norms, ordering, random, recurrent),
     )
     for name, operator in family.OPERATORS.items()
 }

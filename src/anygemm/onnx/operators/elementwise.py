@@ -7,13 +7,20 @@ from typing import Any
 import numpy as np
 
 from anygemm.core.functions import UFUNCS, saturated
-from anygemm.core.op import BOOL, F16, F32, I8, U8, Array, DType
+from anygemm.core.op import BOOL, F16, F32, I8, I64, U8, Array, DType
 from anygemm.graph.builder import Builder, foldable
 from anygemm.graph.values import Lazy, Value
 from anygemm.onnx.graph import TYPES, Node
 from anygemm.onnx.operators.base import Operator, any_value, one_of, require_within
 
 _CASTS = {F32: "to_f32", F16: "to_f16", I8: "to_i8", U8: "to_u8", BOOL: "to_bool"}
+_LOW, _HIGH = np.int64(-(2**31)), np.int64(2**31 - 1)
+_BOUNDS: dict[str, tuple[Any, Any]] = {
+    "minimum": (None, _HIGH),
+    "maximum": (_LOW, None),
+    **dict.fromkeys(("equal", "less", "less_equal", "greater", "greater_equal"), (_LOW, _HIGH)),
+}
+"""A bound beyond int32, in which the device holds int64, means what the end of int32 does."""
 
 
 def compute(g: Builder, function: str, *values: Value, dtype: DType | None = None) -> Value:
@@ -25,6 +32,8 @@ def compute(g: Builder, function: str, *values: Value, dtype: DType | None = Non
     arrays = foldable(prod(np.broadcast_shapes(*(value.shape for value in values))), *values)
     if arrays and function in UFUNCS:
         return np.asarray(UFUNCS[function](*arrays), dtype)
+    if alike[0].dtype == I64 and function in _BOUNDS:
+        values = tuple(it if isinstance(it, Lazy) else np.clip(it, *_BOUNDS[function]) for it in values)
     result = g.elementwise(function, *values, dtype=dtype)
     wraps = dtype in (I8, U8) and function not in ("where", "maximum", "minimum")
     return g.elementwise(_CASTS[dtype], result) if wraps else result  # a formula has 32 bits
@@ -67,8 +76,10 @@ def shared(x: Value) -> Value:
 
 
 def _power(g: Builder, node: Node, x: Value, y: Value) -> Value:
+    if x.dtype.kind != "f" and y.dtype.kind != "f":
+        return compute(g, "power", x, cast(g, y, x.dtype))
     if isinstance(x, Lazy) and not isinstance(y, Lazy) and y.size == 1 and y.ndim <= x.ndim:
-        if y.item() == 0.5:
+        if y.item() == 0.5 and x.dtype.kind == "f":
             return compute(g, "sqrt", x)
         if y.item() in (1, 2, 3, 4):
             return reduce(lambda a, b: g.elementwise("multiply", a, b), [shared(x)] * int(y.item()))
@@ -112,6 +123,10 @@ def _mod(g: Builder, node: Node, a: Value, b: Value) -> Value:
     return compute(g, "remainder" if node.get("fmod") else "modulo", a, b)
 
 
+def _shift(g: Builder, node: Node, x: Value, count: Value) -> Value:
+    return compute(g, f"{node.get('direction').lower()}_shift", x, count)
+
+
 def _batch_norm(g: Builder, node: Node, x: Value, *statistics: Value) -> Value:
     per_channel = (*x.shape[1:2], *[1] * (x.ndim - 2))  # a vector is one channel
     gain, shift, mean, variance = (g.reshape(cast(g, it, F32), per_channel) for it in statistics)
@@ -142,6 +157,12 @@ OPERATORS = {
     "Sqrt": _simple("sqrt", "f"),
     "Exp": _simple("exp", "f"),
     "Log": _simple("log", "f"),
+    "Log1p": _simple("log1p", "f"),
+    "Expm1": _simple("expm1", "f"),
+    "Round": _simple("rint", "f"),
+    "Sin": _simple("sin", "f"),
+    "Cos": _simple("cos", "f"),
+    "Atan": _simple("arctan", "f"),
     "Tanh": _simple("tanh", "f"),
     "Erf": _simple("erf", "f"),
     "Sigmoid": _simple("sigmoid", "f"),
@@ -155,12 +176,16 @@ OPERATORS = {
     "Or": _simple("or", "b"),
     "Xor": _simple("xor", "b"),
     "Not": _simple("not", "b"),
+    "BitwiseAnd": _simple("and", "i"),
+    "BitwiseOr": _simple("or", "i"),
+    "BitwiseXor": _simple("xor", "i"),
+    "BitShift": Operator(_shift, {"direction": one_of("LEFT", "RIGHT")}, "i", folds=True),
     "Where": _simple("where", "b"),
     "Sum": _of_many("add"),
     "Max": _of_many("maximum"),
     "Min": _of_many("minimum"),
-    "Mod": Operator(_mod, any_value("fmod"), "i", folds=True),
-    "Pow": Operator(_power, kinds="f", folds=True),
+    "Mod": Operator(_mod, any_value("fmod"), "fi", folds=True),
+    "Pow": Operator(_power, kinds="fi", folds=True),
     "Clip": Operator(_clip, kinds="fi", folds=True),
     "Relu": Operator(_relu, kinds="fi"),
     "LeakyRelu": Operator(_leaky, any_value("alpha"), "f"),

@@ -1,4 +1,4 @@
-"""Operators that look at whole rows: reductions, softmax and layer norm."""
+"""Operators that look at whole rows: reductions, scans, softmax and layer norm."""
 
 from collections.abc import Callable, Sequence
 from math import prod
@@ -20,11 +20,16 @@ from anygemm.onnx.operators.base import (
     require_within,
 )
 from anygemm.onnx.operators.elementwise import cast, compute, shared
+from anygemm.onnx.operators.formulas import Formula
+from anygemm.onnx.operators.indexing import counting
+from anygemm.onnx.operators.shapes import padded
 
+_BACKWARDS = slice(None, None, -1)
 # NumPy would sum floats in their own type, in which 2048 + 1 is 2048 for f16.
 _ON_HOST: dict[str, Callable[..., Any]] = {
     "sum": lambda x, axes: np.sum(x, axes, np.float64 if x.dtype.kind == "f" else None),
     "mean": lambda x, axes: np.mean(x, axes, np.float64),
+    "prod": lambda x, axes: np.prod(x, axes, np.float64 if x.dtype.kind == "f" else None),
     "max": np.max,
     "min": np.min,
 }
@@ -49,8 +54,8 @@ def reduced(g: Builder, how: RowKind, x: Value, axes: Sequence[int]) -> Value:
 
 
 def _of_nothing(how: RowKind, like: Value) -> Array:
-    if how in ("sum", "mean"):
-        return np.array(0 if how == "sum" else np.nan, like.dtype)
+    if how in ("sum", "prod", "mean"):
+        return np.array({"sum": 0, "prod": 1, "mean": np.nan}[how], like.dtype)
     if like.dtype.kind in "iu":
         limits = np.iinfo(like.dtype)
         return np.array(limits.min if how == "max" else limits.max, like.dtype)
@@ -59,25 +64,85 @@ def _of_nothing(how: RowKind, like: Value) -> Array:
     return np.array(-np.inf if how == "max" else np.inf, like.dtype)
 
 
-def _reduction(how: RowKind, kinds: str, of_squares: bool = False) -> Operator:
+Whole = Callable[[RowKind, Formula], Formula]
+"""Reduces a formula over the chosen axes."""
+
+
+def _log_sum_exp(whole: Whole, x: Formula) -> Formula:
+    top = whole("max", x)
+    top = top.where(abs(top) < np.inf, 0)
+    return whole("sum", (x - top).call("exp")).call("log") + top
+
+
+def _reduction(formula: RowKind | Callable[[Whole, Formula], Formula], kinds: str) -> Operator:
+    """A formula has floats in f32, since a sum of squares soon passes the range of f16."""
+
     def trace(g: Builder, node: Node, x: Value, axes: Array | None = None) -> Value:
         named = node.get("axes") or integers(axes)
         everything = [] if node.get("noop_with_empty_axes") else range(x.ndim)
         chosen = sorted({axis_of(axis, x.ndim) for axis in named or everything})
-        dtype = x.dtype
-        if of_squares:  # in f32, since their sum soon passes the range of f16
-            x = cast(g, x, F32)
-            x = compute(g, "multiply", x, x)
-        elif dtype == BOOL and x.size:
-            x = cast(g, x, I32)
-        result = reduced(g, how, x, chosen) if chosen else x
-        result = cast(g, compute(g, "sqrt", result) if of_squares else result, dtype)
-        if node.get("keepdims", 1):
-            return result
-        return g.reshape(result, tuple(it for at, it in enumerate(x.shape) if at not in chosen))
+
+        def whole(how: RowKind, it: Formula) -> Formula:
+            return Formula(g, reduced(g, how, it.value, chosen)) if chosen else it
+
+        own = Formula(g, x)
+        if isinstance(formula, str):
+            result = whole(formula, own.to(I32) if x.dtype == BOOL and x.size else own)
+        else:
+            result = formula(whole, own.to(F32) if x.dtype.kind == "f" else own)
+        return _without(g, node, result.to(x.dtype).value, chosen)
 
     attributes = any_value("axes", "keepdims", "noop_with_empty_axes")
     return Operator(trace, attributes, kinds, on_host=[1], folds=True)
+
+
+def _without(g: Builder, node: Node, y: Value, axes: Sequence[int]) -> Value:
+    if node.get("keepdims", 1):
+        return y
+    return g.reshape(y, tuple(it for at, it in enumerate(y.shape) if at not in axes))
+
+
+def _place_of(g: Builder, how: RowKind, x: Value, axis: int) -> Formula:
+    """With the axis kept, at a size of one."""
+    if not x.shape[axis]:
+        raise ValueError("it picks from an empty axis")
+    shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    moved = g.transpose(x, [*(it for it in range(x.ndim) if it != axis), axis])
+    return Formula(g, g.reshape(g.reduced(how, moved), shape))
+
+
+def _extreme(how: RowKind) -> Operator:
+    def trace(g: Builder, node: Node, x: Value) -> Value:
+        axis = axis_of(node.get("axis", 0), x.ndim)
+        if node.get("select_last_index"):
+            place = x.shape[axis] - 1 - _place_of(g, how, g.slice(x, axis, _BACKWARDS), axis)
+        else:
+            place = _place_of(g, how, x, axis)
+        return _without(g, node, place.value, [axis])
+
+    return Operator(trace, any_value("axis", "keepdims", "select_last_index"), "fi")
+
+
+def _hardmax(g: Builder, node: Node, x: Value) -> Value:
+    axis = axis_of(node.get("axis", 1 if node.opset < 13 else -1), x.ndim)
+    rows = g.reshape(x, (*x.shape[:axis], prod(x.shape[axis:]))) if node.opset < 13 else x
+    places = counting(g, rows.shape[axis], rows.ndim - 1 - axis)
+    return g.reshape(_place_of(g, "argmax", rows, axis).equals(places).to(x.dtype).value, x.shape)
+
+
+def _scan(how: RowKind, start: int) -> Operator:
+    def trace(g: Builder, node: Node, x: Value, along: Array) -> Value:
+        (axis,) = (axis_of(it, x.ndim) for it in integers(along))
+        way = _BACKWARDS if node.get("reverse") else slice(None)
+        x = g.slice(x, axis, way)
+        if node.get("exclusive") and x.size:
+            x = padded(g, g.slice(x, axis, slice(-1)), axis, 1, 0, start)
+        if arrays := foldable(x.size, x):
+            wide = np.float64 if x.dtype.kind == "f" else None
+            return g.slice(getattr(np, how)(arrays[0], axis, wide).astype(x.dtype), axis, way)
+        return g.slice(g.along_rows(how, x, axis), axis, way)
+
+    return Operator(trace, any_value("exclusive", "reverse"), "fi", on_host=[1], folds=True)
 
 
 def _global_pool(how: RowKind) -> Operator:
@@ -115,7 +180,17 @@ OPERATORS = {
     "ReduceMean": _reduction("mean", "f"),
     "ReduceMax": _reduction("max", "fib"),
     "ReduceMin": _reduction("min", "fib"),
-    "ReduceL2": _reduction("sum", "f", of_squares=True),
+    "ReduceProd": _reduction("prod", "fi"),
+    "ReduceL1": _reduction(lambda whole, x: whole("sum", abs(x)), "fi"),
+    "ReduceL2": _reduction(lambda whole, x: whole("sum", x * x).call("sqrt"), "f"),
+    "ReduceSumSquare": _reduction(lambda whole, x: whole("sum", x * x), "fi"),
+    "ReduceLogSum": _reduction(lambda whole, x: whole("sum", x).call("log"), "f"),
+    "ReduceLogSumExp": _reduction(_log_sum_exp, "f"),
+    "ArgMax": _extreme("argmax"),
+    "ArgMin": _extreme("argmin"),
+    "Hardmax": Operator(_hardmax, any_value("axis"), "f"),
+    "CumSum": _scan("cumsum", 0),
+    "CumProd": _scan("cumprod", 1),
     "GlobalAveragePool": _global_pool("mean"),
     "GlobalMaxPool": _global_pool("max"),
     "Softmax": _softmax("softmax"),

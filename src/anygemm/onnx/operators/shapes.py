@@ -11,10 +11,11 @@ from anygemm.core.terms import Read
 from anygemm.graph.builder import Builder, foldable
 from anygemm.graph.values import Lazy, Placed, Value
 from anygemm.onnx.graph import Node
-from anygemm.onnx.operators.base import Operator, any_value, axis_of, integers
+from anygemm.onnx.operators.base import Operator, any_value, axis_of, integers, one_of
 from anygemm.planner.cutting import is_contiguous
 
 _ALIGNMENT = 16  # bytes; a part that started elsewhere would lose its wide loads
+_NO_LIMIT = 2**31 - 1, 2**63 - 1  # as the end of a slice, in either direction
 
 
 def _reshape(g: Builder, node: Node, x: Value, shape: Array) -> Value:
@@ -49,6 +50,23 @@ def _transpose(g: Builder, node: Node, x: Value) -> Value:
     return g.transpose(x, node.get("perm", list(range(x.ndim))[::-1]))
 
 
+def _depth_to_space(g: Builder, node: Node, x: Value) -> Value:
+    (batch, depth, height, width), side = x.shape, node.get("blocksize")
+    channels = depth // side**2
+    if node.get("mode") == "CRD":
+        y = g.transpose(g.reshape(x, (batch, channels, side, side, height, width)), [0, 1, 4, 2, 5, 3])
+    else:
+        y = g.transpose(g.reshape(x, (batch, side, side, channels, height, width)), [0, 3, 4, 1, 5, 2])
+    return g.reshape(y, (batch, channels, height * side, width * side))
+
+
+def _space_to_depth(g: Builder, node: Node, x: Value) -> Value:
+    (batch, channels, height, width), side = x.shape, node.get("blocksize")
+    y = g.reshape(x, (batch, channels, height // side, side, width // side, side))
+    y = g.transpose(y, [0, 1, 3, 5, 2, 4] if node.get("mode") == "CRD" else [0, 3, 5, 1, 2, 4])
+    return g.reshape(y, (batch, channels * side**2, height // side, width // side))
+
+
 def _expand(g: Builder, node: Node, x: Value, shape: Array) -> Value:
     return g.broadcast(x, np.broadcast_shapes(x.shape, tuple(integers(shape))))
 
@@ -75,8 +93,10 @@ def _slice(
     ranges = zip(integers(starts), integers(ends), integers(steps) or [1] * count, strict=True)
     for axis, (start, end, step) in zip(integers(axes) or range(count), ranges, strict=True):
         axis = axis_of(axis, x.ndim)
+        size = x.shape[axis]
+        step = min(max(step, -size - 1), size + 1)
         # Going backwards from before the start, Python takes nothing and ONNX the first element.
-        x = g.slice(x, axis, slice(max(start, -x.shape[axis]), end, step))
+        x = g.slice(x, axis, slice(max(start, -size), None if end in _NO_LIMIT else end, step))
     return x
 
 
@@ -149,7 +169,11 @@ def _concat(g: Builder, node: Node, *parts: Value) -> Value:
     return concatenate(g, parts, axis_of(node.get("axis"), parts[0].ndim))
 
 
+_BLOCKS = {"blocksize": None, "mode": one_of("DCR", "CRD")}
+
 OPERATORS = {
+    "DepthToSpace": Operator(_depth_to_space, _BLOCKS),
+    "SpaceToDepth": Operator(_space_to_depth, _BLOCKS),
     "Reshape": Operator(_reshape, any_value("allowzero"), on_host=[1], folds=True),
     "Flatten": Operator(_flatten, any_value("axis"), folds=True),
     "Squeeze": Operator(_squeeze, any_value("axes"), on_host=[1], folds=True),
