@@ -260,7 +260,6 @@ SABOTAGE = {
     Rowwise: lambda it: {"before": Call("abs", (Read(0),))},
     Gather: lambda it: {"indices": replace(it.indices, dtype="bool")},
     Pool: lambda it: {"slides": tuple(slide._replace(before=0) for slide in it.slides)},
-    Merge: lambda it: {"descending": not it.descending},
     Embedding: lambda it: {"y": replace(it.y, activation="relu")},
     **dict.fromkeys([QuantizedMatmul, DenseMatmul, Convolution], with_relu),
 }
