@@ -12,7 +12,9 @@ MOST, LEAST = 2**63 - 1, -(2**63)
 
 
 def made(body, feeds, results="float[] y", opset=20, **constants):
-    inputs = (f"{TYPES[it.dtype.str[1:]]}{list(it.shape) or ''} {name}" for name, it in feeds.items())
+    inputs = (
+        f"{TYPES[it.dtype.str[1:]]}{list(it.shape) or ''} {name}" for name, it in feeds.items()
+    )
     return model(f"({', '.join(inputs)}) => ({results})", body, opset, **constants)
 
 
@@ -143,7 +145,21 @@ def test_grid_sample_near_and_past_the_edges(mode, padding):
 def test_functions_are_accurate_over_their_range(device):
     sizes = np.float32([*10 ** np.linspace(-30, 38, 500), *np.arange(1, 400) * np.pi / 2, 89.0])
     x = np.float32([*sizes, *-sizes, *np.linspace(-1, 1, 201), np.inf, np.nan])
-    names = "Sin Cos Tan Atan Asin Acos Sinh Cosh Asinh Acosh Atanh Expm1 Log1p".split()
+    names = [
+        "Sin",
+        "Cos",
+        "Tan",
+        "Atan",
+        "Asin",
+        "Acos",
+        "Sinh",
+        "Cosh",
+        "Asinh",
+        "Acosh",
+        "Atanh",
+        "Expm1",
+        "Log1p",
+    ]
     body = " ".join(f"y{name} = {name}(x)" for name in names)
     data = made(body, {"x": x}, ", ".join(f"float[] y{name}" for name in names), 29)
     for name, got in zip(names, InferenceSession(data, device).run(None, {"x": x}), strict=True):
@@ -151,7 +167,9 @@ def test_functions_are_accurate_over_their_range(device):
         with np.errstate(all="ignore"):
             wanted = function(x.astype(float)).astype(np.float32)
         near_zeros = 1e-11 * (abs(x) > 1)  # of sines, which are the tangent's poles too
-        assert np.isclose(got, wanted, 1e-4 if name == "Tan" else 2e-5, near_zeros, equal_nan=True).all(), name
+        assert np.isclose(
+            got, wanted, 1e-4 if name == "Tan" else 2e-5, near_zeros, equal_nan=True
+        ).all(), name
 
 
 @pytest.mark.parametrize("device", ["sim:minimal", "vulkan"])
@@ -170,7 +188,9 @@ def test_random_numbers_are_normal_new_in_each_run_and_repeat_by_their_seed():
     data = made(body, feeds, "float[] y, float[] z")
     session, other = (InferenceSession(data, "sim:minimal") for _ in range(2))
     (y, z), (again, _), (same, unseeded) = (it.run(None, feeds) for it in (session, session, other))
-    np.testing.assert_allclose(np.quantile(y, [0.0228, 0.1587, 0.5, 0.9772]), [-3, -1, 1, 5], atol=0.2)
+    np.testing.assert_allclose(
+        np.quantile(y, [0.0228, 0.1587, 0.5, 0.9772]), [-3, -1, 1, 5], atol=0.2
+    )
     np.testing.assert_array_equal(y, same)
     draws = [it.ravel() for it in (y, z, again, unseeded, np.roll(y, 1), np.roll(y, 4096))]
     np.testing.assert_allclose(np.corrcoef(draws), np.eye(6), atol=0.07)
@@ -194,12 +214,16 @@ def test_nearest_resize_picks_as_onnx_runtime_does(way, rounding):
         "ones = Cast<to=1>(seen)  gap = Sub(one, ones)  own = Mul(gap, lowest)  m = Add(s, own)",
     ],
 )
-@pytest.mark.parametrize("after", ["y = Softmax(m)", "p = Softmax(m)  q = Softmax(m)  y = Add(p, q)"])
+@pytest.mark.parametrize(
+    "after", ["y = Softmax(m)", "p = Softmax(m)  q = Softmax(m)  y = Add(p, q)"]
+)
 def test_a_huge_mask_over_a_whole_row_stays_finite_at_f16(masking, after):
     lowest, seen = float(np.finfo(np.float32).min), np.tri(4, k=-1, dtype=bool)
     feeds = {"x": normal(4, 4), "seen": seen}
     constants = {"mask": np.float32(np.where(seen, 0, lowest)), "lowest": lowest, "one": 1.0}
-    agrees(made(f"s = MatMul(x, x)  {masking}  {after}", feeds, **constants), feeds, precision="f16")
+    agrees(
+        made(f"s = MatMul(x, x)  {masking}  {after}", feeds, **constants), feeds, precision="f16"
+    )
 
 
 @pytest.mark.parametrize("more", ["", "again = Sqrt(padded)  y = Div(x, again)"])

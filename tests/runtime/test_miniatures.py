@@ -123,7 +123,11 @@ def merge(rng):
 def scatter(rng):
     entries, count, width = (pick(rng, *SIZES) for _ in range(3))
     dtype, function = pick(rng, F32, I32), pick(rng, None, "add", "maximum")
-    xs = spec(rng, (entries, width), dtype), spec(rng, (count,), I32), spec(rng, (count, width), dtype)
+    xs = (
+        spec(rng, (entries, width), dtype),
+        spec(rng, (count,), I32),
+        spec(rng, (count, width), dtype),
+    )
     return Scatter(result(rng, (entries, width), dtype), xs, function)
 
 

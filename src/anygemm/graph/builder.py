@@ -252,7 +252,10 @@ class Builder:
         """Over the last axis, which is dropped."""
         dtype = I64 if how in PLACES else x.dtype
         widens = dtype == F16 and how not in ("max", "min")
-        rows, out = self.lazy(x), Placed.fresh(F32 if widens else self.held(dtype), (*x.shape[:-1], 1))
+        rows, out = (
+            self.lazy(x),
+            Placed.fresh(F32 if widens else self.held(dtype), (*x.shape[:-1], 1)),
+        )
         out.storage.is_wide = widens or (out.storage.dtype == F32 and _is_wide(rows.term))
         step = RowsStep(out.viewed(out.view.broadcast(x.shape)), how, x.ndim - 1, rows.term)
         self.emit(step, dtype, rows.labels)

@@ -68,7 +68,9 @@ def plan_elementwise(op: Elementwise, caps: Caps) -> Iterator[Dispatch]:
     for piece in _pieces(specs, merged([it.view for it in specs], reorder=True), 0, caps):
         sizes, width = piece[0].view.shape, 4 if _is_wide(piece[0]) else 1
         output, *inputs = (_access(operand, width) for operand in piece)
-        shader = ElementwiseKernel(op.term, tuple(inputs), output, len(sizes), width, halves_of(caps))
+        shader = ElementwiseKernel(
+            op.term, tuple(inputs), output, len(sizes), width, halves_of(caps)
+        )
         yield dispatch(shader, piece, (*sizes[:-1], sizes[-1] // width), {}, caps)
 
 

@@ -86,8 +86,13 @@ class Suppress(StridedOp):
         return {"x1": rng.integers(length // 2, length + 1, rows)}
 
     def reference(self, arrays: Arrays) -> dict[str, Array]:
-        y, corners = np.zeros(self.y.view.shape, int), arrays["x0"].reshape(len(arrays["x0"]), -1, 2, 2)
-        for kept, low, high, count in zip(y, corners.min(2), corners.max(2), arrays["x1"], strict=True):
+        y, corners = (
+            np.zeros(self.y.view.shape, int),
+            arrays["x0"].reshape(len(arrays["x0"]), -1, 2, 2),
+        )
+        for kept, low, high, count in zip(
+            y, corners.min(2), corners.max(2), arrays["x1"], strict=True
+        ):
             areas, left = (high - low).prod(1), np.arange(count)
             while left.size and kept.sum() < self.most:
                 best, left = left[0], left[1:]

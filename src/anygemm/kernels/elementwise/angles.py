@@ -63,4 +63,6 @@ def arctan(x: Value) -> Value:
     start = select(is_low, 0.0, select(is_high, typed(math.pi / 2, f32), math.pi / 4))
     angle = fma(near, polynomial(near * near, [(-1) ** n / (2 * n + 1) for n in range(9)]), start)
     bits = x.bitcast(u32)
-    return select(bits & 0x7FFFFFFF > 0x7F800000, bits, angle.bitcast(u32) | bits & 1 << 31).bitcast(f32)
+    return select(
+        bits & 0x7FFFFFFF > 0x7F800000, bits, angle.bitcast(u32) | bits & 1 << 31
+    ).bitcast(f32)

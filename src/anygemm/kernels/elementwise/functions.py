@@ -9,7 +9,21 @@ from anygemm.core.functions import HASH_ROUNDS
 from anygemm.core.terms import Call, Read, Term
 from anygemm.kernels.elementwise.angles import arctan, polynomial, sine
 from anygemm.kernels.matmul.parts.functions import ACTIVATIONS
-from anygemm.lang import Value, Var, exp, f32, fma, i32, inverse_sqrt, loop, maximum, minimum, select, typed, u32
+from anygemm.lang import (
+    Value,
+    Var,
+    exp,
+    f32,
+    fma,
+    i32,
+    inverse_sqrt,
+    loop,
+    maximum,
+    minimum,
+    select,
+    typed,
+    u32,
+)
 from anygemm.lang.halves import narrow, widen
 
 INFINITY, NAN = 0x7F800000, 0x7FC00000

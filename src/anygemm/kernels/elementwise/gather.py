@@ -42,7 +42,9 @@ class GatherKernel:
                 (signed,) = indices.read(indices.row(place), column, 1)
                 index = signed.bitcast(u32) + select(signed < 0, entries, 0)
                 is_held = index - b.param("first") < b.param("held")
-                row = table.row(place) + select(is_held, index - b.param("first"), 0) * b.param("pitch")
+                row = table.row(place) + select(is_held, index - b.param("first"), 0) * b.param(
+                    "pitch"
+                )
                 values = table.read(row, column, self.width)
                 missing = from_bits(NAN) if values[0].type.is_float else 0
                 with when(is_held | (index >= entries)):

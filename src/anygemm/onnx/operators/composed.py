@@ -33,7 +33,9 @@ def _cosh(x: Formula) -> Formula:
 
 def _sinh(x: Formula) -> Formula:
     far = _cosh(x) - (-abs(x)).call("exp")
-    return (0.5 * (x.call("expm1") - (-x).call("expm1"))).where(abs(x) < 1, (-far).where(x < 0, far))
+    return (0.5 * (x.call("expm1") - (-x).call("expm1"))).where(
+        abs(x) < 1, (-far).where(x < 0, far)
+    )
 
 
 def _asinh(x: Formula) -> Formula:
@@ -62,7 +64,9 @@ def _shrink(x: Formula, limit: float, bias: float) -> Formula:
 
 def _sign(g: Builder, node: Node, value: Value) -> Value:
     x = Formula(g, value)
-    return (x if value.dtype.kind == "u" else x.like(-1)).where(x < 0, x.like(1).where(x > 0, x)).value
+    return (
+        (x if value.dtype.kind == "u" else x.like(-1)).where(x < 0, x.like(1).where(x > 0, x)).value
+    )
 
 
 def _is_inf(g: Builder, node: Node, value: Value) -> Value:
@@ -95,8 +99,12 @@ OPERATORS = {
     "Mish": _of_floats(lambda x: x * _softplus(x).call("tanh")),
     "Swish": _of_floats(lambda x, alpha: x * (alpha * x).call("sigmoid"), alpha=1.0),
     "Elu": _of_floats(_elu, alpha=1.0),
-    "Celu": _of_floats(lambda x, alpha: (alpha * (x / alpha).call("expm1")).where(x < 0, x), alpha=1.0),
-    "Selu": _of_floats(lambda x, alpha, gamma: gamma * _elu(x, alpha), alpha=1.6732632, gamma=1.050701),
+    "Celu": _of_floats(
+        lambda x, alpha: (alpha * (x / alpha).call("expm1")).where(x < 0, x), alpha=1.0
+    ),
+    "Selu": _of_floats(
+        lambda x, alpha, gamma: gamma * _elu(x, alpha), alpha=1.6732632, gamma=1.050701
+    ),
     "ThresholdedRelu": _of_floats(lambda x, alpha: x.where(x > alpha, 0), alpha=1.0),
     "Shrink": _of_floats(_shrink, lambd=0.5, bias=0.0),
     "Sign": Operator(_sign, kinds="fi", folds=True),

@@ -48,8 +48,15 @@ def _phases(g: Builder, w: Value, axis: int, stride: int, dilation: int) -> Valu
 def _conv_transpose(g: Builder, node: Node, x: Value, w: Value, bias: Value | None = None) -> Value:
     axes, groups, (channels, each, *taps) = x.ndim - 2, node.get("group", 1), w.shape
     strides, dilations = (node.get(name, [1] * axes) for name in ("strides", "dilations"))
-    if groups < 1 or channels % groups or x.shape[1] != channels or node.get("kernel_shape", taps) != taps:
-        raise ValueError(f"the channels or the kernel_shape do not fit the filters, in {groups} groups")
+    if (
+        groups < 1
+        or channels % groups
+        or x.shape[1] != channels
+        or node.get("kernel_shape", taps) != taps
+    ):
+        raise ValueError(
+            f"the channels or the kernel_shape do not fit the filters, in {groups} groups"
+        )
     if min(*taps, *strides, *dilations) < 1:
         raise ValueError("its window, strides or dilations are out of range")
     settings = list(enumerate(zip(x.shape[2:], taps, strides, dilations, strict=True)))

@@ -80,7 +80,9 @@ def _einsum(g: Builder, node: Node, *values: Value) -> Value:
     given = [(x, _spelt(it, x.ndim)) for x, it in zip(values, left.split(","), strict=True)]
     counts = Counter("".join(letters for _, letters in given))
     if not arrow:
-        right = "..." + "".join(sorted(it for it in counts if counts[it] == 1 and it not in _UNNAMED))
+        right = "..." + "".join(
+            sorted(it for it in counts if counts[it] == 1 and it not in _UNNAMED)
+        )
     right = right.replace("...", "".join(it for it in _UNNAMED[::-1] if it in counts))
     if len(set(right)) < len(right) or not counts.keys() >= set(right):
         raise ValueError("its result repeats a letter, or has one that no operand has")

@@ -33,7 +33,9 @@ def compute(g: Builder, function: str, *values: Value, dtype: DType | None = Non
     if arrays and function in UFUNCS:
         return np.asarray(UFUNCS[function](*arrays), dtype)
     if alike[0].dtype == I64 and function in _BOUNDS:
-        values = tuple(it if isinstance(it, Lazy) else np.clip(it, *_BOUNDS[function]) for it in values)
+        values = tuple(
+            it if isinstance(it, Lazy) else np.clip(it, *_BOUNDS[function]) for it in values
+        )
     result = g.elementwise(function, *values, dtype=dtype)
     wraps = dtype in (I8, U8) and function not in ("where", "maximum", "minimum")
     return g.elementwise(_CASTS[dtype], result) if wraps else result  # a formula has 32 bits

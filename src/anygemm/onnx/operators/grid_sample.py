@@ -58,12 +58,16 @@ def _grid_sample(g: Builder, node: Node, x: Value, grid: Value) -> Value:
     table = Lazy(table.shape, x.dtype, Read(g.place(table)))
     points = g.reshape(grid, (batch, 1, count, len(image)))  # with the last axis first
     along = (
-        _neighbours(node, in_f32(g, g.slice(points, 3, -1 - at)), size) for at, size in enumerate(image)
+        _neighbours(node, in_f32(g, g.slice(points, 3, -1 - at)), size)
+        for at, size in enumerate(image)
     )
     terms = []
     for (flat, weight), *others in product(*along):
         for (index, share), size in zip(others, image[1:], strict=True):
-            flat, weight = (flat * size + index).where(flat.call("minimum", index) >= 0, -1), weight * share
+            flat, weight = (
+                (flat * size + index).where(flat.call("minimum", index) >= 0, -1),
+                weight * share,
+            )
         flat = flat.kept()
         picked = gather_elements(g, table, g.broadcast(flat.value, shape), 2)
         terms.append((in_f32(g, picked) * weight.kept()).where(flat >= 0, 0))

@@ -116,12 +116,19 @@ def _trilu(g: Builder, node: Node, x: Value, k: Value | None = None) -> Value:
 
 
 def _eye_like(g: Builder, node: Node, x: Value) -> Value:
-    return _diagonals(g, x.shape).equals(node.get("k", 0)).to(TYPES.get(node.get("dtype"), x.dtype)).value
+    return (
+        _diagonals(g, x.shape)
+        .equals(node.get("k", 0))
+        .to(TYPES.get(node.get("dtype"), x.dtype))
+        .value
+    )
 
 
 def _one_hot(g: Builder, node: Node, indices: Value, depth: Array, values: Value) -> Value:
     axis, size = axis_of(node.get("axis", -1), indices.ndim + 1), int(depth.item())
-    index = Formula(g, g.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))).to(I64)
+    index = Formula(g, g.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))).to(
+        I64
+    )
     is_hot = (index + size).where(index < 0, index).equals(counting(g, size, indices.ndim - axis))
     off, on = (Formula(g, g.slice(g.reshape(values, (2,)), 0, at)) for at in (0, 1))
     return on.where(is_hot, off).value

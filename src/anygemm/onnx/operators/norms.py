@@ -13,21 +13,31 @@ def _group_norm(g: Builder, node: Node, x: Value, *affine: Value) -> Value:
     """Before opset 21, the scale and bias had one number for each group."""
     batch, channels = x.shape[:2]
     groups = node.get("num_groups", channels)
-    if groups < 1 or channels % groups or any(it.shape not in ((channels,), (groups,)) for it in affine):
+    if (
+        groups < 1
+        or channels % groups
+        or any(it.shape not in ((channels,), (groups,)) for it in affine)
+    ):
         raise ValueError(f"its channels, scale and bias do not fit {groups} groups")
     if not x.size:
         return x
     rows = g.reshape(x, (batch, groups, x.size // (batch * groups)))
     y = g.along_rows("norm", rows, 2, node.get("epsilon", 1e-5))
     for function, numbers in zip(("multiply", "add"), affine, strict=True):
-        parts = y if numbers.size == groups else g.reshape(y, (batch, channels, x.size // (batch * channels)))
+        parts = (
+            y
+            if numbers.size == groups
+            else g.reshape(y, (batch, channels, x.size // (batch * channels)))
+        )
         y = g.lazy(compute(g, function, parts, g.reshape(numbers, (numbers.size, 1))))
     return g.reshape(y, x.shape)
 
 
 def _rms_norm(g: Builder, node: Node, x: Value, gain: Value) -> Value:
     require_within(x, scale=gain)
-    y = over_last_axes(g, "rms", x, axis_of(node.get("axis", -1), x.ndim), node.get("epsilon", 1e-5))
+    y = over_last_axes(
+        g, "rms", x, axis_of(node.get("axis", -1), x.ndim), node.get("epsilon", 1e-5)
+    )
     return compute(g, "multiply", cast(g, y, gain.dtype), gain)
 
 

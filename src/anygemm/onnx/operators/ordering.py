@@ -14,7 +14,13 @@ from anygemm.graph.values import Lazy, Value
 from anygemm.onnx.graph import Node
 from anygemm.onnx.operators.base import Operator, any_value, axis_of, integers, one_of
 from anygemm.onnx.operators.formulas import Formula, in_f32
-from anygemm.onnx.operators.indexing import check_indices, counting, flat_indices, gather, gather_elements
+from anygemm.onnx.operators.indexing import (
+    check_indices,
+    counting,
+    flat_indices,
+    gather,
+    gather_elements,
+)
 from anygemm.onnx.operators.reductions import reduced
 from anygemm.onnx.operators.shapes import concatenate
 
@@ -136,7 +142,14 @@ def _scatter_nd(g: Builder, node: Node, x: Value, indices: Value, updates: Value
     if axes > x.ndim or updates.shape != (*indices.shape[:-1], *x.shape[axes:]):
         raise ValueError("the updates do not fit the indices and the data")
     starts = np.broadcast_to(np.zeros((), I64), indices.shape[:-1])
-    return _scattered(g, node, x, flat_indices(g, starts, indices, x.shape[:axes], prod(x.shape[:axes])), updates, axes)
+    return _scattered(
+        g,
+        node,
+        x,
+        flat_indices(g, starts, indices, x.shape[:axes], prod(x.shape[:axes])),
+        updates,
+        axes,
+    )
 
 
 def _scatter_elements(g: Builder, node: Node, x: Value, indices: Value, updates: Value) -> Value:

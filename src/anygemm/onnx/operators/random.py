@@ -21,14 +21,14 @@ Draw = Callable[[int], Formula]
 
 
 def _uniform(node: Node, draw: Draw) -> Formula:
-    low = node.get("low", 0.0)
-    return draw(0) * (node.get("high", 1.0) - low) + low
+    low, high = float(node.get("low", 0)), float(node.get("high", 1))
+    return draw(0) * (high - low) + low
 
 
 def _normal(node: Node, draw: Draw) -> Formula:
     """By Box and Muller."""
     unit = (-2 * draw(0).call("log")).call("sqrt") * (2 * math.pi * draw(1)).call("cos")
-    return unit * node.get("scale", 1.0) + node.get("mean", 0.0)
+    return unit * float(node.get("scale", 1)) + float(node.get("mean", 0))
 
 
 def _random(distribution: Callable[[Node, Draw], Formula], *names: str) -> Operator:

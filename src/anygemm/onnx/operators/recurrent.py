@@ -37,7 +37,9 @@ class _Cell:
         named = node.get("activations", usual * 2)[direction * len(usual) :]
         self._functions = [_ACTIVATIONS[named[at].lower()] for at in range(len(usual))]
         self._r = Lazy(r.shape[::-1], F32, Read(g.place(g.transpose(r, [1, 0]), narrow=True)))
-        self._peepholes = None if peepholes is None else Lazy(peepholes.shape, F32, Read(g.place(peepholes)))
+        self._peepholes = (
+            None if peepholes is None else Lazy(peepholes.shape, F32, Read(g.place(peepholes)))
+        )
         outer, inner = (Formula(g, g.slice(bias, 0, at)) for at in (0, 1))
         self._inner_bias: Value | None = None
         if node.get("linear_before_reset"):  # then the reset gate scales the inner bias too
@@ -48,7 +50,11 @@ class _Cell:
         i, o, f, new = self._gates(product(self._g, h.value, self._r, x))
         peep = None if self._peepholes is None else self._gates(self._peepholes)
         i = self._activated(0, i + peep[0] * c if peep else i)
-        f = 1 - i if self._node.get("input_forget") else self._activated(0, f + peep[2] * c if peep else f)
+        f = (
+            1 - i
+            if self._node.get("input_forget")
+            else self._activated(0, f + peep[2] * c if peep else f)
+        )
         c = (f * c + i * self._activated(1, new)).kept()
         return [self._activated(0, o + peep[1] * c if peep else o) * c.call(self._functions[2]), c]
 
@@ -61,7 +67,9 @@ class _Cell:
         else:
             inner = self._gates(product(g, h.value, g.slice(self._r, 1, slice(two))))
             reset = self._activated(0, r + inner[1]) * h
-            new = Formula(g, product(g, reset.value, g.slice(self._r, 1, slice(two, None)), new.value))
+            new = Formula(
+                g, product(g, reset.value, g.slice(self._r, 1, slice(two, None)), new.value)
+            )
         z = self._activated(0, z + inner[0])
         return [(1 - z) * self._activated(1, new) + z * h]
 
@@ -86,7 +94,7 @@ def _recurrent(g: Builder, node: Node, x: Value, *given: Value | None) -> list[V
     """It computes in f32. Past the end of a sequence, its states stay and its outputs are zero."""
     dtype, batch_first = x.dtype, node.get("layout", 0)
     x = g.transpose(x, [1, 0, 2]) if batch_first else x
-    w, r, bias, lengths, *initial, peepholes = (*given, *[None] * (7 - len(given)))
+    w, r, bias, lengths, *initial, peepholes = list(given) + [None] * (7 - len(given))
     assert w is not None and r is not None
     (steps, batch, width), size = x.shape, r.shape[-1]
     ways, gates = _DIRECTIONS[node.get("direction", "forward")], _KINDS[node.operator][0] * size
@@ -97,7 +105,11 @@ def _recurrent(g: Builder, node: Node, x: Value, *given: Value | None) -> list[V
         """For all directions, and zeros if it is left out."""
         if value is not None and value.shape != (len(ways), *shape):
             raise ValueError(f"an input of shape {value.shape} should be {(len(ways), *shape)}")
-        return np.broadcast_to(np.zeros((), F32), (len(ways), *shape)) if value is None else cast(g, value, F32)
+        return (
+            np.broadcast_to(np.zeros((), F32), (len(ways), *shape))
+            if value is None
+            else cast(g, value, F32)
+        )
 
     w, r = checked(w, gates, width), checked(r, gates, node.get("hidden_size", size))
     bias = g.reshape(checked(bias, 2 * gates), (len(ways), 2, gates))

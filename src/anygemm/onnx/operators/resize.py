@@ -74,7 +74,10 @@ def _resize(
         resized = dict(enumerate(x.shape)) | dict(zip(axes, new, strict=True))
         return np.empty(tuple(resized.values()), x.dtype)
 
-    way, mode = node.get("coordinate_transformation_mode", "half_pixel"), node.get("mode", "nearest")
+    way, mode = (
+        node.get("coordinate_transformation_mode", "half_pixel"),
+        node.get("mode", "nearest"),
+    )
     # A scale of 0.8 is a little more in f32, and 4 divided by it is 5 only in f32 too.
     dtype = F32 if mode == "nearest" and not integers(sizes) else np.dtype(float)
     repeats, insides = [1] * x.ndim, {}

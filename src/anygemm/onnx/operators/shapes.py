@@ -54,9 +54,13 @@ def _depth_to_space(g: Builder, node: Node, x: Value) -> Value:
     (batch, depth, height, width), side = x.shape, node.get("blocksize")
     channels = depth // side**2
     if node.get("mode") == "CRD":
-        y = g.transpose(g.reshape(x, (batch, channels, side, side, height, width)), [0, 1, 4, 2, 5, 3])
+        y = g.transpose(
+            g.reshape(x, (batch, channels, side, side, height, width)), [0, 1, 4, 2, 5, 3]
+        )
     else:
-        y = g.transpose(g.reshape(x, (batch, side, side, channels, height, width)), [0, 3, 4, 1, 5, 2])
+        y = g.transpose(
+            g.reshape(x, (batch, side, side, channels, height, width)), [0, 3, 4, 1, 5, 2]
+        )
     return g.reshape(y, (batch, channels, height * side, width * side))
 
 
