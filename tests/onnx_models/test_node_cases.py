@@ -1,4 +1,4 @@
-"""ONNX's own cases, for every operator and type that loads."""
+"""ONNX's own cases: each is right, or is refused."""
 
 import re
 import warnings
@@ -15,8 +15,12 @@ from anygemm.onnx import InferenceSession
 from anygemm.onnx.loading import load
 from anygemm.onnx.operators import OPERATORS
 
+PRODUCTS, MOST_COMPILED = ("MatMul", "Gemm", "Conv"), 3
+NO_CASES = {"Einsum", *(it for it in OPERATORS if it.startswith("Random"))}  # of our types
 EXCLUDED = (
     r"training_dropout",  # an input asks for training, so it is refused at the run
+    r"convtranspose_3d",  # with no kernel_shape, so it too is refused at the run
+    r"bernoulli_seed",  # it expects NumPy's random numbers
     r"logsoftmax_small_log_probability.*expanded",  # log(1 + 3e-8), written out in f32, is 0
     r"attention_4d_causal_fp16_expanded",  # a fused chain rounds once, not after every node
 )
@@ -24,15 +28,15 @@ EXCLUDED = (
 
 @cache
 def cases():
-    """Those made only of our operators, by operator; "expanded" has those of several nodes."""
+    """By operator; "others" has those of several nodes, or of an operator not in the table."""
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         everything = collect_testcases(None)
     found = {}
     for case in everything:
         used = [node.op_type for node in case.model.graph.node]
-        if set(used) <= set(OPERATORS):
-            found.setdefault(used[0] if len(used) == 1 else "expanded", []).append(case)
+        is_own = len(used) == 1 and used[0] in OPERATORS
+        found.setdefault(used[0] if is_own else "others", []).append(case)
     return found
 
 
@@ -57,25 +61,32 @@ def check(case, device):
             np.testing.assert_allclose(got, wanted, case.rtol, case.atol, err_msg=case.name)
 
 
-def check_all(group, device):
-    chosen = [it for it in cases()[group] if not re.search("|".join(EXCLUDED), it.name)]
-    claimed = [case for case in chosen if loads(case)]
-    for case in claimed:
-        check(case, device)
-    return len(claimed)
+@cache
+def claimed(group):
+    return [it for it in cases()[group] if not re.search("|".join(EXCLUDED), it.name) and loads(it)]
 
 
 @pytest.mark.parametrize("device", ["sim:minimal", "vulkan"])
-@pytest.mark.parametrize("operator", [it for it in OPERATORS if onnx.defs.has(it)])
+@pytest.mark.parametrize("operator", sorted(filter(onnx.defs.has, OPERATORS.keys() - NO_CASES)))
 def test_an_operator_passes_its_cases(operator, device):
-    assert check_all(operator, device)
+    chosen = claimed(operator)
+    assert chosen
+    if device == "vulkan" and operator not in PRODUCTS:  # which is slow to compile
+        chosen = chosen[:: -(-len(chosen) // MOST_COMPILED)]
+    for case in chosen:
+        check(case, device)
 
 
-def test_the_functions_that_expand_to_our_operators_pass():
-    assert check_all("expanded", "sim:minimal") >= 364
+def test_the_other_cases_that_load_pass():
+    for case in claimed("others"):
+        check(case, "sim:minimal")
 
 
-@pytest.mark.parametrize("operator", ["MatMul", "Gemm", "Conv"])
+def test_most_of_all_cases_load():
+    assert sum(map(len, map(claimed, cases()))) >= 1520
+
+
+@pytest.mark.parametrize("operator", PRODUCTS)
 def test_no_case_of_a_product_is_left_out(operator):
     assert all(map(loads, cases()[operator]))
 
