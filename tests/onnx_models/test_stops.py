@@ -47,6 +47,16 @@ def test_the_profile_shows_each_stop():
     assert [it.nodes for it in times.profile if it.kind == "stop"] == [["cut"], ["narrow"]]
 
 
+def test_the_uses_of_one_mask_share_a_stop():
+    body = "m = Greater(x, zero)  a = NonZero(m)  b = NonZero(m)  y = Add(a, b)"
+    data = model("(float[4, 3] x) => (int64[2, N] y)", body, zero=0.0)
+    session = InferenceSession(data, DEVICE)
+    for count in (5, 0, 12):
+        check(session, data, with_positives(count, 1))
+    (traced,) = session._recordings.values()
+    assert len(traced.stages) == 2
+
+
 def test_only_the_branch_that_is_taken_runs():
     """Both branches call a value r, and one cannot run on these shapes unless it is chosen."""
     body = """

@@ -38,7 +38,7 @@ def trace(
     precision: str,
 ) -> Traced:
     """`feeds` has the values of the inputs that decide shapes, and the shapes of the others."""
-    nodes = [part for node in needed(graph.nodes, outputs) for part in _parts(node)]
+    nodes = list(_with_counts(needed(graph.nodes, outputs)))
     tracer = _Tracer(graph, outputs, feeds, workspace, precision, _exact_dividends(nodes))
     return Traced(tracer.stage(nodes, {}, MOST_TURNS))
 
@@ -140,15 +140,22 @@ def _is_if(node: Node) -> bool:
     return node.operator == "If"
 
 
-def _parts(node: Node) -> Iterator[Node]:
-    """An operator whose size depends on data fills the most room that it could need, and counts."""
-    axis = _TABLE[node.operator].counts_along
-    if axis is None:
-        yield node
-        return
-    between = tuple(f"{node.outputs[0]}\0{part}" for part in ("padded", "count"))
-    yield replace(node, outputs=between)
-    yield replace(node, operator="anygemm.First", inputs=between, attributes={"axis": axis})
+def _with_counts(nodes: Sequence[Node]) -> Iterator[Node]:
+    """An operator whose size depends on data fills the most room that it could need, and counts.
+
+    Exporters repeat a NonZero for each use of a mask. The repeats share one stop.
+    """
+    counted: dict[str, tuple[str, ...]] = {}
+    for node in nodes:
+        axis = _TABLE[node.operator].counts_along
+        if axis is None:
+            yield node
+            continue
+        own = tuple(f"{node.outputs[0]}\0{part}" for part in ("padded", "count"))
+        between = counted.setdefault(repr((node.operator, node.inputs, node.attributes)), own)
+        if between is own:
+            yield replace(node, outputs=own)
+        yield replace(node, operator="anygemm.First", inputs=between, attributes={"axis": axis})
 
 
 def _to_read(node: Node, values: Mapping[str, Value]) -> tuple[str, ...]:
