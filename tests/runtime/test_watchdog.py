@@ -7,6 +7,7 @@ import pytest
 
 import anygemm as ag
 from anygemm.onnx import InferenceSession
+from anygemm.onnx.session import stages_of
 from tests.onnx_models import graphs
 from tests.oracle import gaussian, simulated
 
@@ -59,5 +60,5 @@ def test_a_large_pool_is_cut_and_stays_right(device, monkeypatch):
     session, feeds = InferenceSession(model, device), {"x": gaussian(1, 2, 23, 29)}
     (expected,) = graphs.expected(model, feeds)
     np.testing.assert_array_equal(session.run(None, feeds)[0], expected)
-    recorded, _ = session._prepared(session.get_outputs(), feeds)
+    recorded = stages_of(session, feeds)[0].executable
     assert len(recorded._recording._capture.batches) >= 2 * 23 * 29 * 81 * 16 >> 19 > 1
