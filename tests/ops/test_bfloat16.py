@@ -40,7 +40,7 @@ def test_products(device):
     out = np.empty(exact.shape, BF16)
     for found in (ag.matmul(a, b, device=device), ag.linear(a, w), ag.matmul(t, u, out=out)):
         assert type(found) is np.ndarray
-        assert_close(ag.asarray(found, device), exact, BF16)
+        assert_close(ag.asarray(found, device), exact, BF16 if found is out else np.float32)
 
 
 def test_convolutions_types_and_plans():
@@ -56,3 +56,8 @@ def test_convolutions_types_and_plans():
 def test_importing_anygemm_does_not_import_ml_dtypes():
     source = "import sys, anygemm; sys.exit('ml_dtypes' in sys.modules)"
     subprocess.run([sys.executable, "-c", source], check=True)
+
+
+def test_numpy_arrays_give_float32_as_numpy_does():
+    a = np.arange(4.0).reshape(2, 2).astype(BF16)
+    np.testing.assert_array_equal(ag.matmul(a, a, device="sim"), a @ a, strict=True)

@@ -6,6 +6,8 @@ from functools import wraps
 from inspect import signature
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
+
 from anygemm.core.bfloat16 import bfloat16, is_bfloat16
 from anygemm.core.errors import ArgumentError
 from anygemm.core.op import F32, TensorSpec
@@ -76,7 +78,8 @@ def _widened_call(
     if isinstance(out, BaseTensor):
         copy_into(out, y)
         return out
-    if out is not None or all(map(_is_narrow, typed)):
+    of_numpy = all(isinstance(it, np.ndarray) for it in typed)  # whose own matmul gives float32
+    if out is not None or (all(map(_is_narrow, typed)) and not of_numpy):
         y = converted(y, bfloat16())
     stays = out is None and any(isinstance(it, BaseTensor) for it in typed)
     return y if stays else downloaded(y, out)
