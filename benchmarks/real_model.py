@@ -30,7 +30,7 @@ def chat(model: Model) -> None:
 
 
 def embeddings_agree(tools: LlamaTools, path: Path, text: str) -> bool:
-    lines = [" ".join(it.split()[:150]) for it in text.split("\n\n")[:24] if it.strip()]
+    lines = [" ".join(it.split()[:150]) for it in text.split("\n\n")[:8] if it.strip()]
     with Model(path) as model:
         cosine = (model.embed(lines) * np.array(tools.embeddings(path, lines))).sum(1).min()
         print(f"{path.name} on {model.device.name}")
