@@ -21,7 +21,7 @@ EXCLUDED = (
     r"training_dropout",  # an input asks for training, so it is refused at the run
     r"convtranspose_3d",  # with no kernel_shape, so it too is refused at the run
     r"bernoulli_seed",  # it expects NumPy's random numbers
-    r"logsoftmax_small_log_probability_float32.*expanded",  # log(1 + 3e-8), written out in f32, is 0
+    r"logsoftmax_small_log_probability_float32.*expanded(_ver18)?$",  # log(1 + 3e-8) is 0 in f32
     r"attention_4d_causal_fp16_expanded",  # a fused chain rounds once, not after every node
 )
 
@@ -83,7 +83,7 @@ def test_the_other_cases_that_load_pass():
 
 
 def test_most_of_all_cases_load():
-    assert sum(map(len, map(claimed, cases()))) >= 1515
+    assert sum(map(len, map(claimed, cases()))) >= 1527
 
 
 @pytest.mark.parametrize("operator", PRODUCTS)

@@ -25,6 +25,10 @@ class Merge(StridedOp):
     run: int
     descending: bool
 
+    @property
+    def work(self) -> int:
+        return super().work * 2 * self.run.bit_length()
+
     def miniature(self, config: Any) -> Self:
         y, *xs = (_sized(it, 3, 75) for it in (self.y, *self.xs))
         return replace(self, y=y, xs=tuple(xs), run=min(self.run, 8))
@@ -49,6 +53,10 @@ class Scatter(StridedOp):
     """
 
     function: str | None  # of the row so far and the update
+
+    @property
+    def work(self) -> int:
+        return super().work * 2 * self.xs[1].view.shape[0].bit_length()
 
     def miniature(self, config: Any) -> Self:
         table, indices, updates = self.xs
@@ -76,6 +84,10 @@ class Suppress(StridedOp):
 
     most: int
     limit: float  # of the intersection over the union
+
+    @property
+    def work(self) -> int:
+        return super().work * self.most
 
     def miniature(self, config: Any) -> Self:
         xs = _sized(self.xs[0], 2, 150, 4), _sized(self.xs[1], 2)
