@@ -166,10 +166,7 @@ def test_functions_are_accurate_over_their_range(device):
         function = getattr(np, name.lower().replace("a", "arc", name[0] == "A"))
         with np.errstate(all="ignore"):
             wanted = function(x.astype(float)).astype(np.float32)
-        near_zeros = 1e-11 * (abs(x) > 1)  # of sines, which are the tangent's poles too
-        assert np.isclose(
-            got, wanted, 1e-4 if name == "Tan" else 2e-5, near_zeros, equal_nan=True
-        ).all(), name
+        np.testing.assert_allclose(got, wanted, 2e-5, err_msg=name)
 
 
 @pytest.mark.parametrize("device", ["sim:minimal", "vulkan"])

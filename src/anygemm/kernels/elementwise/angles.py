@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from anygemm.lang import Value, f32, fma, i32, maximum, minimum, select, typed, u32
 
-_TURN = 0, 0x28BE60DB, 0x9391054A, 0x7F09D5F4, 0x7D4D3770, 0x36D8A566, 0x4F10E410
+_TURN = 0, 0x28BE60DB, 0x9391054A, 0x7F09D5F4, 0x7D4D3770, 0x36D8A566, 0x4F10E410, 0x7F9458EA
 """The binary digits of 1 / 2π; the first word lies before the point."""
 
 
@@ -27,13 +27,14 @@ def _digits(place: Value) -> Value:
 
 
 def _turns(size: Value) -> tuple[Value, Value]:
-    """The two words after the point of |x| / 2π, from the bits of |x|: Payne and Hanek's way."""
+    """The word after the point of |x| / 2π, and the next as a float: Payne and Hanek's way."""
     mantissa, place = size & 0x7FFFFF | 0x800000, maximum(size >> 23, 118) - 118
     high, low = _digits(place), _digits(place + 32)
     (a1, a0), (b1, b0) = ((it >> 16, it & 0xFFFF) for it in (mantissa, low))
     middle = a0 * b1 + (a0 * b0 >> 16)
     carry = a1 * b1 + (middle >> 16) + (a1 * b0 + (middle & 0xFFFF) >> 16)
-    return mantissa * high + carry, mantissa * low
+    beyond = mantissa.to(f32) * _digits(place + 64).to(f32)
+    return mantissa * high + carry, fma(beyond, 2.0**-32, (mantissa * low).to(f32))
 
 
 def sine(x: Value, quarter_turns: int = 0) -> Value:
@@ -42,7 +43,7 @@ def sine(x: Value, quarter_turns: int = 0) -> Value:
     high, low = _turns(size)
     is_small = abs(x) < math.pi / 4
     quarter = select(is_small, 0, high + (1 << 29) >> 30)
-    rest = fma(low.to(f32), 2.0**-32, (high - (quarter << 30)).bitcast(i32).to(f32))
+    rest = fma(low, 2.0**-32, (high - (quarter << 30)).bitcast(i32).to(f32))
     angle = select(is_small, abs(x), rest * (2 * math.pi / 2**32))
     cos, sin = (
         polynomial(angle * angle, [(-1) ** n / math.factorial(2 * n + odd) for n in range(6)])
