@@ -102,7 +102,10 @@ def shapes_of(name, keys, vocabulary, fused=False):
         found |= {"per_layer_model_proj": (layers * size, width), "per_layer_proj_norm": (size,)}
     found = {_whole(it): shape for it, shape in found.items()}
     for i in range(layers):
-        own = {key: it[i] if isinstance(it, list) else it for key, it in keys.items()}
+        own = {
+            key: it[i] if isinstance(it, list) and "sections" not in key else it
+            for key, it in keys.items()
+        }
         recurrent = name.startswith("qwen35") and (i + 1) % keys["full_attention_interval"]
         layer = (_delta_net if recurrent else _attention)(name, own) | _feed_forward(name, own)
         if fused:

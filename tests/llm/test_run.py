@@ -74,10 +74,11 @@ def test_reasoning_goes_to_stderr(run, path, monkeypatch):
 
 
 ON_A_TERMINAL = """
-import fcntl, sys, termios, pytest
+import fcntl, signal, sys, termios, pytest
 from anygemm.cli import main
 from tests.llm.stand_in import stand_in
 fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
 stand_in(pytest.MonkeyPatch())
 main(["run", sys.argv[1], "--max-tokens", "6"])
 """

@@ -180,7 +180,8 @@ def test_f32_precision_never_narrows(profile, m):
     assert precision_of(found.kernel) == "f32"
 
 
-@pytest.mark.parametrize("profile", ["nvidia", "rdna3", "arc"])
+# Every matrix config spills on Arc A, so it leaves its matrices unused.
+@pytest.mark.parametrize("profile", ["nvidia", "rdna3", "rdna4", "xe2"])
 def test_many_tokens_use_the_matrix_cores(profile):
     caps = caps_of(f"sim:{profile}")
     assert precision_of(plan(problem_of(512, "Q4_K", 4096, 4096, caps), caps).kernel) == "f16"

@@ -121,6 +121,7 @@ def test_the_environment_names_the_default_layout(layout, monkeypatch):
 @pytest.mark.parametrize("device", ["sim:nvidia", "vulkan"])
 def test_disabled_features_are_not_used(device, features, monkeypatch):
     monkeypatch.setenv("ANYGEMM_DISABLE", features)
+    ag.device(device).close()  # drops the shaders of other tests
     x = gaussian(1, 64, dtype="f2")
     oracle.check(x, SAMPLE, device)
     with pytest.raises(KernelError, match="disabled"):

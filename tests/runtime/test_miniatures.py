@@ -7,6 +7,7 @@ from math import prod
 import numpy as np
 import pytest
 
+import anygemm as ag
 from anygemm.core.functions import FUNCTIONS
 from anygemm.core.op import BOOL, F16, F32, I8, I32, U8, TensorSpec
 from anygemm.core.ops import sample as sampling
@@ -23,6 +24,7 @@ from anygemm.core.ops.elementwise import (
     Slide,
 )
 from anygemm.core.ops.embedding import Embedding
+from anygemm.core.ops.experts import Route, RoutedMatmul
 from anygemm.core.ops.integer_matmul import IntegerMatmul
 from anygemm.core.ops.matmul import (
     Convolution,
@@ -43,7 +45,7 @@ from anygemm.planner.families import FAMILIES
 from anygemm.planner.storage import plan_storage
 from anygemm.runtime.verification import fault
 from tests.delta_net_oracle import Layer
-from tests.oracle import simulated
+from tests.oracle import Sample, simulated
 
 SIZES = 1, 2, 3, 4, 7, 16, 17, 64, 130
 
@@ -197,7 +199,22 @@ def integer(rng):
     return IntegerMatmul(TensorSpec(View.contiguous((2, m, n)), I32), (x, w))
 
 
+def routed(rng):
+    m, n, k = pick(rng, 1, 3, 40), pick(rng, 16, 48), pick(rng, 32, 256)
+    stack = ag.weight(
+        Sample.random("Q8_0", 4 * n, k).raw.reshape(4, n, -1), "Q8_0", (4, n, k), "sim:nvidia"
+    )
+    return ag.explain(np.ones((m, k), F32), stack, experts=np.zeros((m, 2), I32)).problem
+
+
+def route(rng):
+    m, experts = pick(rng, 1, 40), pick(rng, 8, 130)
+    return Route(m, experts, pick(rng, 1, 4), Strided("f32", 0, experts, 1), pick(rng, False, True))
+
+
 DRAWS = {
+    RoutedMatmul: routed,
+    Route: route,
     IntegerMatmul: integer,
     DeltaNet: delta_net,
     sampling.Sample: sample,

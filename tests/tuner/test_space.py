@@ -10,12 +10,14 @@ from anygemm import planner
 from anygemm.core.ops.matmul import Dense, DenseMatmul, Strided
 from anygemm.planner.choose import choice_refusal
 from anygemm.planner.families import FAMILIES
+from anygemm.planner.family import Family
 from anygemm.planner.table import Entry
 from anygemm.tuner import priors
 from anygemm.tuner.space import Space
 from tests.oracle import caps_of, problem_of
 
-KINDS = {kind.title(): kind for family in FAMILIES.values() for kind in family.kernels.values()}
+TUNED = [it for it in FAMILIES.values() if type(it).bucket is not Family.bucket]
+KINDS = {kind.title(): kind for family in TUNED for kind in family.kernels.values()}
 
 
 def space_of(problem, caps, refuted=False):
