@@ -30,8 +30,10 @@ def block(part: Part, readings: Readings, record: board.Record) -> str:
 def blocks(records: dict[str, board.Record]) -> dict[str, str]:
     readings = {name: publishable(name, record) for name, record in records.items()}
     found = {name: block(PARTS[name], readings[name], records[name]) for name in records}
-    headlines = {name: part.headline for name, part in PARTS.items() if part.headline}
-    if headlines.keys() <= records.keys():
+    headlines = {
+        name: part.headline for name, part in PARTS.items() if part.headline and name in records
+    }
+    if headlines:
         rows = [
             (
                 *headline(readings[name]),
@@ -69,6 +71,9 @@ def main() -> None:
         records |= {name: it for name, it in board.load(path).items() if name in PARTS}
     written = blocks(records)
     board.merge(board.COMMITTED, records)
+    marked = {name for page in PAGES for _, name, _ in BLOCK.findall(page.read_text("utf-8"))}
+    if unmarked := written.keys() - marked:
+        raise SystemExit(f"Mark a block for {', '.join(sorted(unmarked))} in docs/performance.md.")
     for page in PAGES:
         page.write_text(rewritten(page.read_text("utf-8"), written), "utf-8")
     if record := records.get("products"):

@@ -28,8 +28,9 @@ def product(side, seconds, error=1e-4):
 def test_the_docs_agree_with_the_committed_json():
     pages = [page.read_text("utf-8") for page in publish.PAGES]
     marked = [name for page in pages for _, name, _ in publish.BLOCK.findall(page)]
-    assert sorted(marked) == sorted([*PARTS, publish.HEADLINE])
     blocks = publish.blocks(board.load(board.COMMITTED))
+    assert len(marked) == len(set(marked))
+    assert blocks.keys() <= set(marked) <= {*PARTS, publish.HEADLINE}
     for page in pages:
         assert page == publish.rewritten(page, blocks), "run benchmarks.scoreboard.publish"
 

@@ -110,7 +110,8 @@ def table(readings: Readings) -> str:
 
 
 def headline(readings: Readings) -> Headline:
-    speed = f"{geometric_mean(_ratios(readings)):.1f}×"
+    ratios = _ratios(readings)
+    speed = f"{geometric_mean(ratios):.1f}× in the mean, {min(ratios):.1f}× at worst"
     return Headline("Dense f32 and f16, from dot products to 4096³", speed, CUBLAS)
 
 

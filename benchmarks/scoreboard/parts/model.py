@@ -190,13 +190,15 @@ def table(readings: Readings) -> str:
     return f"{rates_table(readings)}\n\n{tables.table(['', ''], around)}"
 
 
-def headline(readings: Readings) -> Headline:
+def headline(work: str, beside: str, readings: Readings) -> Headline:
     ratios = (readings.where(test=it).ratios(OURS, LLAMA) for it in TESTS.split(","))
-    work = "An 8B model in Q4_K_M: a prompt, generation, 8 sequences, a prompt after 8192 tokens"
-    return Headline(work, ", ".join(f"{it:.1f}×" for (it,) in ratios), "llama.cpp Vulkan")
+    return Headline(work, ", ".join(f"{it:.1f}×" for (it,) in ratios), beside)
 
 
+WORK = "An 8B model in Q4_K_M: a prompt, generation, 8 sequences, a prompt after 8192 tokens"
 PARTS = (
-    Part("model", partial(measure, "qwen3-8b", 4), table, headline),
+    Part(
+        "model", partial(measure, "qwen3-8b", 4), table, partial(headline, WORK, "llama.cpp Vulkan")
+    ),
     *(Part(it, partial(measure, it, 3), table) for it in list(random_weights.SHAPES)[1:]),
 )

@@ -15,12 +15,24 @@ def prompt_in_f16(options: Options) -> Iterator[Reading]:
     return model.measure("qwen3-8b", 1, replace(options, precision="f16"), rates_alone=True)
 
 
-PARTS = tuple(
-    Part(name, measure, model.rates_table, environment=environment)
-    for name, measure, environment in (
-        ("no-fragments", rates, {"ANYGEMM_DISABLE": "fragments"}),
-        ("no-matrices", rates, NO_MATRICES),
-        ("no-matrices-f16", prompt_in_f16, NO_MATRICES),
-        ("webgpu", rates, NO_MATRICES | {"ANYGEMM_DEVICE": "webgpu"}),
-    )
+def part(name: str, path: str, beside: str, environment: dict[str, str]) -> Part:
+    headline = partial(model.headline, f"The same, {path}", f"llama.cpp Vulkan {beside}")
+    return Part(name, rates, model.rates_table, headline, environment)
+
+
+PARTS = (
+    part(
+        "no-fragments",
+        "on the path of Intel's Xe2",
+        "without coopmat2",
+        {"ANYGEMM_DISABLE": "fragments"},
+    ),
+    part("no-matrices", "without matrix cores, in int8", "without them", NO_MATRICES),
+    Part("no-matrices-f16", prompt_in_f16, model.rates_table, environment=NO_MATRICES),
+    part(
+        "webgpu",
+        "on WebGPU, in int8",
+        "without matrix cores",
+        NO_MATRICES | {"ANYGEMM_DEVICE": "webgpu"},
+    ),
 )
