@@ -175,3 +175,19 @@ def atomics_beside_matrices(run: Runner) -> None:
     got = np.ones(1, np.uint32)
     run(b, got)
     assert got[0] == 0b111101
+
+
+@CASES.add(needs=("tiles",))
+def matrices_element_by_element(run: Runner) -> None:
+    of = _matrix_types(run)["sum"]
+    size = of.rows * of.columns
+    with _builder(run, "element_by_element") as b:
+        source, out = b.buffer("source", f32), b.buffer("out", f32, writable=True)
+        left, right = (source.load_matrix(of, at, of.columns) for at in (0, size))
+        out.store_matrix(left * right, 0, of.columns)
+        out[size + b.lane] = source[
+            b.lane
+        ]  # the validation layer needs a plain access to each buffer
+    numbers, got = run.small("f32", 2, size), np.zeros(size + _lanes(run), np.float32)
+    run(b, numbers, got)
+    assert_array_equal(got[:size], numbers[0] * numbers[1])
