@@ -55,7 +55,7 @@ class Executable:
         self._inputs = {name: it for name, it in inputs.items() if it.storage in self._memory}
         self.nbytes = sum(sizes) + sum(it.storage.nbytes for it in self._inputs.values())
 
-        engine.prepare([op for jobs in self._jobs.values() for op, _ in jobs])
+        engine.prepare(self.ops)
         with Recording(engine) as self._recording:
             for wave in waves:
                 if len(wave) > 1:

@@ -90,9 +90,8 @@ class Engine(Binder):
         self._queued_work, self.submission_work = 0, submission_work(caps)
         self.caps = replace(with_orders(caps, self._probed), set_aside=verdicts.recalled(caps))
         self.caps = replace(self.caps, traits=calibrations.recalled(caps))
-        if (
-            caps.interface == "webgpu" and caps.f16 and caps.executes
-        ):  # it cannot be asked, only tried
+        # WebGPU cannot be asked whether it keeps subnormals, only tried.
+        if caps.interface == "webgpu" and caps.f16 and caps.executes:
             halves = HalvesProbe()
             self.caps = replace(self.caps, f16_subnormals=halves.are_exact(self._found_by(halves)))
 
@@ -187,14 +186,16 @@ class Engine(Binder):
         with self._lock:
             self._tuned = self._tuned.updated(found)
             self._table = self._table.updated(found) if self._table else None
-            self._plans.clear()
-            self._launches.clear()
+            self._forget_plans()
 
     def adopt_traits(self, traits: Traits) -> None:
         with self._lock:
             self.caps = replace(self.caps, traits=traits)
-            self._plans.clear()
-            self._launches.clear()
+            self._forget_plans()
+
+    def _forget_plans(self) -> None:
+        self._plans.clear()
+        self._launches.clear()
 
     def plan(self, op: Planned) -> Plan[Planned]:
         with self:
@@ -309,8 +310,7 @@ class Engine(Binder):
                     f"take its place: {why}. Update the driver, or use another device."
                 )
             self.caps = replace(self.caps, set_aside=(*self.caps.set_aside, (title, why)))
-            self._plans.clear()
-            self._launches.clear()
+            self._forget_plans()
             path = verdicts.remember(self.caps, title, why)
         again = f" To try it again, delete {path}." if path else ""
         warn_caller(
