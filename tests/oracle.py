@@ -19,7 +19,7 @@ from anygemm.kernels import KERNELS
 from anygemm.kernels.matmul.base import OnMatrixCores
 from anygemm.planner.choose import plan_choice
 from anygemm.planner.family import Choice
-from anygemm.planner.matmul.quantized_rules import CANDIDATES
+from anygemm.planner.matmul.quantized_rules import candidates
 from anygemm.planner.storage import plan_storage
 
 NORM_BOUND = {"f32": 1e-5, "split": 2e-6, "f16": 1e-3, "int8": 1e-2}
@@ -144,7 +144,7 @@ def configured(name, device, splits=1, **fields):
     """One of the planner's configs for a kernel, with the given fields changed."""
     caps, operand = caps_of(device), Strided("f32", 0, 256, 1)
     problem = QuantizedMatmul(8, Stored("Q8_0", "rows", 64, 256, (64,)), operand, operand)
-    kernels = [replace(choice.kernel, **fields) for choice in CANDIDATES[name](problem, caps)]
+    kernels = [replace(choice.kernel, **fields) for choice in candidates(name, problem, caps)]
     fitting = [kernel for kernel in kernels if kernel.refusal(caps) is None]
     assert fitting, [kernel.refusal(caps) for kernel in kernels]
     return Choice(fitting[0], splits)

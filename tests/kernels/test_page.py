@@ -10,7 +10,6 @@ import anygemm as ag
 from anygemm.formats import FORMATS
 from anygemm.kernels import KERNELS
 from anygemm.layouts import LAYOUTS
-from anygemm.planner.matmul import quantized_rules as rules
 from anygemm.planner.matmul.families import QuantizedProducts
 from tests import oracle
 
@@ -19,12 +18,10 @@ PAGE = (Path(__file__).parents[2] / "docs" / "adding-a-kernel.md").read_text("ut
 
 @pytest.fixture(autouse=True)
 def _registered(monkeypatch):
-    names, ranking = {"Choice": rules.Choice}, rules.ranking
+    names = {}
     exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], names)
     for kernels in (KERNELS, QuantizedProducts.kernels):  # which copied it at import
         monkeypatch.setitem(kernels, "naive", names["Naive"])
-    monkeypatch.setitem(rules.CANDIDATES, "naive", eval(re.search("`(lambda.*)`", PAGE)[1], names))
-    monkeypatch.setattr(rules, "ranking", lambda *it: {**ranking(*it), "naive": "is short"})
 
 
 @pytest.mark.parametrize(("format", "layout"), list(zip(FORMATS, cycle(LAYOUTS))))

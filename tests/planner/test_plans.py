@@ -16,7 +16,7 @@ from anygemm.kernels.matmul.base import Product
 from anygemm.layouts import LAYOUTS, find_packing
 from anygemm.planner import plan
 from anygemm.planner.devices import recognised
-from anygemm.planner.matmul.quantized_rules import CANDIDATES, ranking
+from anygemm.planner.matmul.quantized_rules import ranking
 from anygemm.planner.storage import plan_storage, plan_upload
 from tests.oracle import caps_of, kernels_on, precision_of, problem_of
 
@@ -168,7 +168,7 @@ def test_every_kernel_is_ranked_and_accounted_for(profile):
         problem = problem_of(m, "Q4_K", 4096, 4096, caps)
         found = plan(problem, caps)
         assert found == plan(problem, replace(caps))
-        assert set(ranking(problem, caps)) == set(CANDIDATES) == set(KERNELS)
+        assert set(ranking(problem, caps)) == set(KERNELS)
         assert sorted([found.kernel, *found.passed_over]) == sorted(KERNELS)
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, Self
 
 from anygemm.core.caps import Caps, MatrixTile
 from anygemm.core.op import Precision
@@ -50,10 +50,16 @@ def _shared_refusal(nbytes: int, caps: Caps) -> str | None:
 class MatmulConfig(Config, ABC):
     """A workgroup computes `block_m` tokens by `block_n` weight rows, over one split of K."""
 
+    use: ClassVar[str]
+    """What it is best at, which `explain` gives as the reason."""
     ranges: ClassVar[Mapping[str, Container[int]]] = {}
     """The values that some fields take. The other numbers must be positive."""
     block_m: int
     block_n: int
+
+    @classmethod
+    def default(cls) -> Self:
+        return cls()  # type: ignore[call-arg]  # a kernel that has no rule gives every field a default
 
     @property
     @abstractmethod

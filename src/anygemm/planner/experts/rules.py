@@ -53,7 +53,7 @@ def candidates(name: str, op: RoutedMatmul, caps: Caps) -> Iterator[Choice]:
     if (best := _on_fragments(op, caps)) and best.name == name:
         yield Choice(best)
     yield from (Choice(it) for it in _off_matrices(op, caps) if it.name == name)
-    yield from quantized_rules.CANDIDATES[name](typical(op), caps)
+    yield from quantized_rules.candidates(name, typical(op), caps)
 
 
 def _k_tiles(op: RoutedMatmul) -> int:

@@ -10,6 +10,7 @@ from math import inf, prod
 
 from anygemm.core.caps import Caps
 from anygemm.core.ops.matmul import DenseMatmul
+from anygemm.kernels import CONVOLUTION_KERNELS, DENSE_KERNELS
 from anygemm.kernels.matmul.dense.base import DenseKernel
 from anygemm.kernels.matmul.dense.cores import DenseOnCores
 from anygemm.kernels.matmul.dense.depthwise import Depthwise
@@ -93,16 +94,7 @@ _MOST_UNROLLED_TAPS = 49  # unrolling wins on an H200 up to 7 × 7, the most tha
 
 
 def ranking(problem: DenseMatmul, caps: Caps) -> dict[str, str]:
-    """Every kernel, best first, with what it is best at."""
-    uses = {
-        "direct": "loads f16 x straight into matrix fragments, if x lies along K",
-        "matrix": "multiplies f16 by f16 on matrix cores of any element order",
-        "repacked": "rewrites any operands as f16 fragments first, for large products",
-        "split": "multiplies f32 on the matrix cores, each operand as two f16",
-        "streamed": "reads operands straight from memory, for thin or tiny matrices",
-        "packed": "tiles any operands in f32, and splits K when there are few tiles",
-        "subgroup16": "needs few registers; published, not measured here, to win on Arc Alchemist",
-    }
+    """Every kernel, best first, with what it is best at. One that no rule places comes last."""
     suits = (
         Subgroup16.title() in caps.traits.favoured
         and problem.x.column_stride == problem.w.at.row_stride == 1
@@ -116,11 +108,10 @@ def ranking(problem: DenseMatmul, caps: Caps) -> dict[str, str]:
     else:
         order = ["matrix", *plain, "direct"]
     leading = _leaders(problem, caps, order)
-    order = [*dict.fromkeys([*leading, *order, "streamed", "repacked", "split"])]
+    order = [*dict.fromkeys([*leading, *order, "streamed", *DENSE_KERNELS])]
     if problem.w.patches:
-        uses["depthwise"] = "sums each pixel's taps by itself, for groups of very few filters"
         order.insert(0 if problem.m <= _FEW_FILTERS else len(order), "depthwise")
-    return {name: uses[name] for name in order}
+    return {name: CONVOLUTION_KERNELS[name].use for name in order}
 
 
 def _leaders(problem: DenseMatmul, caps: Caps, tiled: list[str]) -> list[str]:
@@ -265,4 +256,10 @@ CANDIDATES: dict[str, Callable[[DenseMatmul, Caps], Iterable[Choice]]] = {
     "depthwise": _depthwise,
     "subgroup16": _subgroup16,
 }
-"""A kernel's configs for a problem, best first; the first that fits the device is taken."""
+
+
+def candidates(name: str, problem: DenseMatmul, caps: Caps) -> Iterable[Choice]:
+    """A kernel's configs, best first. One with no rule has its fields' defaults."""
+    if name in CANDIDATES:
+        return CANDIDATES[name](problem, caps)
+    return [Choice(DENSE_KERNELS[name].default())]

@@ -79,8 +79,8 @@ class QuantizedProducts(_Products[QuantizedMatmul]):
 
     def candidates(self, name: str, op: QuantizedMatmul, caps: Caps) -> Iterable[Choice]:
         if name == Split.name:
-            return dense_rules.CANDIDATES[name](slab_as_dense(op, 0), caps)
-        return quantized_rules.CANDIDATES[name](op, caps)
+            return dense_rules.candidates(name, slab_as_dense(op, 0), caps)
+        return quantized_rules.candidates(name, op, caps)
 
     def schedule(self, op: QuantizedMatmul, caps: Caps, choice: Choice) -> Schedule:
         dense = isinstance(choice.kernel, Split)
@@ -112,7 +112,7 @@ class DenseProducts(_Products[DenseMatmul]):
         return dense_rules.ranking(op, caps)
 
     def candidates(self, name: str, op: DenseMatmul, caps: Caps) -> Iterable[Choice]:
-        return dense_rules.CANDIDATES[name](op, caps)
+        return dense_rules.candidates(name, op, caps)
 
     def schedule(self, op: DenseMatmul, caps: Caps, choice: Choice) -> Schedule:
         if op.prologue:

@@ -13,6 +13,7 @@ from anygemm.core.op import Precision
 from anygemm.core.ops.matmul import QuantizedMatmul, RmsNorm
 from anygemm.core.powers import power_above
 from anygemm.formats import FORMATS
+from anygemm.kernels import KERNELS
 from anygemm.kernels.matmul.base import Kernel, Order
 from anygemm.kernels.matmul.parts.activations import Input
 from anygemm.kernels.matmul.parts.prepared import PreparedOrder
@@ -53,20 +54,8 @@ _NARROW_STAGED = (64, 128, 512, 4, 64), (32, 64, 128, 2, 32), (16, 64, 128, 1, 3
 
 
 def ranking(problem: QuantizedMatmul, caps: Caps) -> dict[str, str]:
-    """Every kernel, best first, with what it is best at."""
+    """Every kernel, best first, with what it is best at. One that no rule places comes last."""
     m = problem.m
-    uses = {
-        "matvec": "needs no pre-pass and wastes no tile on very few tokens",
-        "one_pass": "uses the matrix cores with no pre-pass, for very few tokens",
-        "few_rows": "feeds the matrix cores with nothing staged, for few tokens or few rows",
-        "direct": "decodes weights straight into matrix fragments, for many tokens",
-        "staged": "uses matrix cores of any element order, through shared memory",
-        "packed": "tiles many tokens in f32 without matrix cores",
-        "packed_f16": "multiplies f16 two at a time, in tiles of many tokens",
-        "one_pass_int8": "multiplies bytes four at a time with no pre-pass, for very few tokens",
-        "matvec_int8": "multiplies bytes four at a time, for a few tokens",
-        "packed_int8": "multiplies bytes four at a time, in tiles of many tokens",
-    }
     order = ["staged", *FRAGMENT_KERNELS]
     if builds_fragments(caps):
         least = {name: min(_on_fragments(name, problem, caps).values()) for name in order[1:]}
@@ -81,7 +70,7 @@ def ranking(problem: QuantizedMatmul, caps: Caps) -> dict[str, str]:
         order = few + order
     elif m <= 8 and not builds_fragments(caps):
         order = ["matvec_int8", *order]
-    return {name: uses[name] for name in order}
+    return {name: KERNELS[name].use for name in [*order, *KERNELS]}
 
 
 def decodes_on_matrices(caps: Caps) -> bool:
@@ -263,7 +252,13 @@ CANDIDATES: dict[str, Callable[[QuantizedMatmul, Caps], Iterable[Choice]]] = {
     "matvec_int8": _matvec_int8,
     "packed_int8": partial(_slice_tiles, PackedInt8, slice_costs.PACKED_INT8),
 }
-"""A kernel's configs for a problem, best first; the first that fits the device is taken."""
+
+
+def candidates(name: str, problem: QuantizedMatmul, caps: Caps) -> Iterable[Choice]:
+    """A kernel's configs, best first. One with no rule has its fields' defaults."""
+    if name in CANDIDATES:
+        return CANDIDATES[name](problem, caps)
+    return [Choice(KERNELS[name].default())]
 
 
 def takes_prologue(problem: QuantizedMatmul, caps: Caps, choice: Choice) -> bool:

@@ -19,6 +19,7 @@ _INVOCATIONS = 64
 @dataclass(frozen=True)
 class Depthwise(DenseKernel):
     name = "depthwise"
+    use = "sums each pixel's taps by itself, for groups of very few filters"
     is_plain = True
     block_k: int  # all the taps of a channel, which are then unrolled; or 1
 

@@ -72,6 +72,7 @@ class DenseDirect(DenseOnCores):
     """With two buffers, w is stored a step early, which takes that off the path to the barrier."""
 
     name = "direct"
+    use = "loads f16 x straight into matrix fragments, if x lies along K"
 
     @property
     def along_k(self) -> tuple[bool, None]:

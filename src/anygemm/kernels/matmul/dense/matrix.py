@@ -17,6 +17,7 @@ from anygemm.lang import Builder, barrier, loop, muladd, u32x4
 @dataclass(frozen=True)
 class DenseMatrix(DenseOnCores):
     name = "matrix"
+    use = "multiplies f16 by f16 on matrix cores of any element order"
 
     @property
     def shared_bytes(self) -> int:

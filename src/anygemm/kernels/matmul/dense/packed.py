@@ -19,6 +19,7 @@ from anygemm.lang import Builder, barrier, f32x4, loop
 @dataclass(frozen=True)
 class DensePacked(DenseKernel):
     name = "packed"
+    use = "tiles any operands in f32, and splits K when there are few tiles"
     is_plain = True
     ranges: ClassVar = {"buffers": (1, 2), "unrolled": SWITCH}
     tokens: int  # for each invocation

@@ -133,6 +133,7 @@ class _Stage:
 @dataclass(frozen=True)
 class Repacked(DenseOnCores):
     name = "repacked"
+    use = "rewrites any operands as f16 fragments first, for large products"
     chunk = 4
     ranges: ClassVar = {"buffers": (2,), "refill": range(8)}
     terms: ClassVar[tuple[tuple[int, int], ...]] = ((0, 0),)  # the planes of x and w in each
@@ -216,6 +217,7 @@ class Split(Repacked):
     """
 
     name = "split"
+    use = "multiplies f32 on the matrix cores, each operand as two f16"
     precision = "split"
     terms: ClassVar = ((1, 0), (0, 1), (0, 0))
 

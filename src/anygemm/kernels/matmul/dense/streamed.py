@@ -51,6 +51,7 @@ class Streamed(DenseKernel):
     """The block is a cell. The grid is (groups of cells, 1, splits)."""
 
     name = "streamed"
+    use = "reads operands straight from memory, for thin or tiny matrices"
     is_plain = spans_batch = True
     ranges: ClassVar = {"k_lanes": [1 << bit for bit in range(11)], "k_first": SWITCH}
     k_lanes: int = 1

@@ -36,6 +36,7 @@ _TILE = _DEPTH * _LANES  # vectors of w
 @dataclass(frozen=True)
 class Subgroup16(DenseKernel):
     name = "subgroup16"
+    use = "needs few registers; published, not measured here, to win on Arc Alchemist"
     ranges: ClassVar = {"subgroup_size": (0, 4, 8, 16, 32, 64, 128)}
     subgroup_size: int = 0  # 0 where it cannot be pinned: the shader then reads it
 

@@ -23,6 +23,7 @@ from anygemm.lang import Builder, u32x4
 @dataclass(frozen=True)
 class Direct(MatrixKernel):
     name = "direct"
+    use = "decodes weights straight into matrix fragments, for many tokens"
     ranges: ClassVar = {"ahead": PREFETCH, "early": SWITCH}
     retired = ("decodes_first",)
     ahead: int = 2  # octets of prefetch for the weights

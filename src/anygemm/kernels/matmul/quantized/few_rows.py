@@ -28,6 +28,7 @@ _ONE_ROUND_BYTES = 36 << 10  # above this the sums meet one tile of tokens at a 
 @dataclass(frozen=True)
 class FewRows(MatrixKernel):
     name = "few_rows"
+    use = "feeds the matrix cores with nothing staged, for few tokens or few rows"
     ranges: ClassVar = {"ahead": PREFETCH}
     ahead: int = 0  # octets of prefetch for the weights
     row_groups: int = 1  # sets of subgroups, each with its share of the rows

@@ -27,6 +27,7 @@ RunAdder = Callable[[Sequence[Sequence[Var[Value]]], KTile], None]
 @dataclass(frozen=True)
 class MatVec(Kernel):
     name = "matvec"
+    use = "needs no pre-pass and wastes no tile on very few tokens"
     is_plain = True
     ranges: ClassVar = {"ahead": PREFETCH}
     gain: ClassVar[float] = 1.0  # of what its adder sums

@@ -21,6 +21,7 @@ from anygemm.lang import Builder, Value, Var
 @dataclass(frozen=True)
 class MatVecInt8(Int8Kernel, MatVec):
     name, gain = "matvec_int8", GAIN
+    use = "multiplies bytes four at a time, for a few tokens"
 
     @property
     def registers(self) -> float:

@@ -48,6 +48,7 @@ from anygemm.lang.tables import weigh_bits
 @dataclass(frozen=True)
 class OnePass(MatrixKernel):
     name = "one_pass"
+    use = "uses the matrix cores with no pre-pass, for very few tokens"
     ranges: ClassVar = {"ahead": PREFETCH, "together": SWITCH}
     row_groups: int = 1  # sets of subgroups, each with its share of the rows
     ahead: int = 0  # octets of prefetch for the weights

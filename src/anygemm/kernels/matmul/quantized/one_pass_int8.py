@@ -52,6 +52,7 @@ _HEADROOM = 2.0**19  # 32 products of bytes add up to less, so a group's sum is 
 @dataclass(frozen=True)
 class OnePassInt8(Int8Kernel, MatVec):
     name, gain = "one_pass_int8", _HEADROOM / LARGEST_BYTE
+    use = "multiplies bytes four at a time with no pre-pass, for very few tokens"
 
     @property
     def lanes(self) -> int:

@@ -18,6 +18,7 @@ from anygemm.lang import Builder, barrier, f32x4, loop, vector, when
 @dataclass(frozen=True)
 class Packed(Kernel):
     name = "packed"
+    use = "tiles many tokens in f32 without matrix cores"
     is_plain = True
     shares_codebook = False  # its tiles fill a small device's shared memory, and it decodes seldom
     tokens: int  # for each invocation

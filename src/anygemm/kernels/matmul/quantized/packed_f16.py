@@ -21,6 +21,7 @@ _CHAIN = 8
 @dataclass(frozen=True)
 class PackedF16(SliceTiles):
     name, precision, gain, vectors = "packed_f16", "f16", 32.0, (5, 5)
+    use = "multiplies f16 two at a time, in tiles of many tokens"
 
     def prepared(self, format: Format) -> SliceOrder:
         return SliceOrder(format, self.block_m, self.lanes, halves=True)

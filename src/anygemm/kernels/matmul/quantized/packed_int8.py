@@ -23,6 +23,7 @@ _SIGNS = 0x80 * EACH_BYTE
 @dataclass(frozen=True)
 class PackedInt8(Int8Kernel, SliceTiles):
     name, gain, vectors = "packed_int8", GAIN, (3, 4)
+    use = "multiplies bytes four at a time, in tiles of many tokens"
 
     def prepared(self, format: Format) -> SliceOrder:
         return SliceOrder(format, self.block_m, self.lanes)

@@ -34,6 +34,7 @@ from anygemm.lang import (
 @dataclass(frozen=True)
 class Staged(MatrixKernel):
     name = "staged"
+    use = "uses matrix cores of any element order, through shared memory"
     ranges: ClassVar = {"block_k": (16, 32, 64, 128), "padding": range(64), "buffers": (1, 2)}
     subgroups_m: int  # the grid's side along the tokens
     block_k: int = 32
