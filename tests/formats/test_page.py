@@ -70,3 +70,7 @@ def test_the_example_reaches_every_kernel(layout, monkeypatch):
     for kernel in KERNELS:
         y, _ = oracle.guarded(x, w, kernel)
         oracle.assert_close(y, x, values, oracle.precision_of(kernel))
+    # A driver's first use of a shader is checked against the format's own `values`.
+    w = ag.weight(raw, "Q1_0", (n, k), device="vulkan", layout=layout)
+    oracle.assert_close(ag.linear(x, w, kernel="matvec"), x, values, "f32")
+    np.testing.assert_array_equal(w.dequantize(), values)

@@ -230,9 +230,7 @@ class Weights(Source):
         raw, format = self._file.raw(name), self.tensors[name].format
         if format == "F32":
             return raw.view("<f4").reshape(shape).copy()
-        import gguf  # slow to import, and seldom needed here
-
-        return gguf.dequantize(raw, gguf.GGMLQuantizationType[format]).reshape(shape)
+        return FORMATS[format].values(raw).reshape(shape)
 
     def _keep(self, array: Array) -> Array:
         return self._workspace.keep(array)
