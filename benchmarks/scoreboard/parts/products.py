@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import groupby
+from itertools import groupby, pairwise, product
 from statistics import geometric_mean
 from typing import NamedTuple
 
@@ -20,10 +20,14 @@ from benchmarks.scoreboard.part import OURS, Case, Headline, Options, Part, Read
 from benchmarks.scoreboard.sides import Entry, Pace, time_sides
 
 ENCODED_ROWS = 251  # encoders take minutes on a whole matrix, so a prime number of rows repeats
+CHECKED_ROWS = 512  # in float64; every other result must be finite, and starts as NaN
 PEER_BOUND = 3e-2  # it may sum in f16
+# Cells follow one another with no pause, so each also leads the next in.
+SUSTAINED, BRISK, SURVEY = Pace(0.6, 3), Pace(0.2, 3), Pace(0.03, 3)
 
 LAYER = [(4096, 14336)]
 THREE, UNEVEN = (1, 16, 512), (1, 5, 24, 129, 512)
+BANDS = 1, 4, 15, 56, 211, 801  # of M, even in the logarithm
 TWO_FORMATS = "Q4_K", "Q6_K"
 OTHER_FORMATS = "Q4_0", "Q8_0", "Q2_K", "Q3_K", "IQ4_XS", "MXFP4", "IQ2_XS", "IQ3_S", "F16"
 # Hidden size, keys and values, feed-forward, vocabulary.
@@ -35,15 +39,23 @@ MODELS = {
 
 
 class Suite(NamedTuple):
-    formats: Sequence[str]
-    shapes: Sequence[tuple[int, int]]  # N and K
-    tokens: Sequence[int]
+    cases: Sequence[Case]  # format, N, K and M, with those of one weight together
+    pace: Pace
     precision: str | None = None
 
     @property
     def is_survey(self) -> bool:
-        """Its cells are many, so their runs are shorter and they lead one another in."""
-        return len(self.shapes) > 1
+        """Its cells are many, so their runs are shorter."""
+        return self.pace == SURVEY
+
+
+def grid(
+    formats: Iterable[str], shapes: Iterable[tuple[int, int]], tokens: Iterable[int]
+) -> list[Case]:
+    return [
+        {"format": format, "n": n, "k": k, "m": m}
+        for format, (n, k), m in product(formats, shapes, tokens)
+    ]
 
 
 def model_shapes() -> Iterable[tuple[int, int]]:
@@ -52,28 +64,25 @@ def model_shapes() -> Iterable[tuple[int, int]]:
         yield hidden, wide
 
 
-def random_shapes(seed: int) -> Iterable[tuple[int, int]]:
-    """Even in the logarithm: N from 512 to 32768 in 32s, and K from 1024 to 16384 in blocks."""
+def random_cases(seed: int) -> Iterator[Case]:
+    """Even in the logarithm: N from 512 to 32768, K from 1024 to 16384, and an M in each band."""
     draw = random.Random(seed).random
-    for _ in range(10):
-        yield round(16 * 64 ** draw()) * 32, round(4 * 16 ** draw()) * 256
+    for format in TWO_FORMATS * 8:
+        n, k = round(16 * 64 ** draw()) * 32, round(4 * 16 ** draw()) * 256
+        for low, high in pairwise(BANDS):
+            m = int(low * (high / low) ** draw())
+            yield {"format": format, "n": n, "k": k, "m": m, "band": f"{low} to {high - 1}"}
 
 
 def measure(suite: Suite, options: Options) -> Iterator[Reading]:
+    cases = suite.cases
     if options.tiny:
-        shapes = [(64, 256), (32, 512)][: len(suite.shapes)]
-        suite = suite._replace(formats=suite.formats[:2], shapes=shapes, tokens=(1, 4))
-    cases = [
-        {"format": format, "n": n, "k": k, "m": m}
-        for format in suite.formats
-        for n, k in suite.shapes
-        for m in suite.tokens
-    ]
+        formats = list(dict.fromkeys(case["format"] for case in cases))[:2]
+        cases = grid(formats, [(64, 256), (32, 512)][: 1 + suite.is_survey], (1, 4))
     # A weight's cases stay with one worker, unless compiling takes longer than uploading.
     key = weight_of if suite.is_survey else str
     items = [list(own) for _, own in groupby(filter(options.wants, cases), key)]
-    pace = Pace(0.05, 3) if suite.is_survey else Pace(0.6, 3)
-    return time_sides(partial(prepare, suite), items, [OURS, LLAMA], pace, options)
+    return time_sides(partial(prepare, suite), items, [OURS, LLAMA], suite.pace, options)
 
 
 def weight_of(case: Case) -> tuple[str, int, int]:
@@ -91,7 +100,7 @@ def prepare(
         matrix = encoded(peer, *weight, device) if peer else random_matrix(*weight, device)
         copies, first = len(matrix.copies), None
         for case in cases:
-            work = Workload(matrix, case["m"])
+            work = Workload(matrix, case["m"], CHECKED_ROWS)
             if suite.is_survey:
                 work.count = -(-work.count // (3 * copies)) * copies
             yield our_entry(case, work, how)
@@ -144,9 +153,17 @@ def times_table(down: str, across: str, readings: Readings) -> str:
     return tables.table(heading, rows) + errors(readings)
 
 
-def ratios_table(readings: Readings) -> str:
-    ms = readings.distinct("m")
-    groups = readings, *(readings.where(m=m) for m in ms)
+def k_quants_table(readings: Readings) -> str:
+    ratios = readings.where(format="Q4_K").ratios(OURS, LLAMA)
+    for format, m in product(("Q5_K", "Q6_K"), THREE):
+        ratios += readings.where(format=format, m=m).ratios(OURS, LLAMA)
+    mean = f" Over Q4_K, and the others at M = 1, 16 and 512, the ratio is {tables.ratio(ratios)}."
+    return times_table("m", "format", readings) + (mean if ratios else "")
+
+
+def ratios_table(across: str, readings: Readings) -> str:
+    ms = readings.distinct(across)
+    groups = readings, *(readings.where(**{across: m}) for m in ms)
     ratios = ["Ratio", *(tables.ratio(it.ratios(OURS, LLAMA)) for it in groups)]
     rows = [ratios]
     for side in (OURS, LLAMA):
@@ -166,19 +183,17 @@ def headline(readings: Readings) -> Headline:
     return Headline(work, speed, "llama.cpp Vulkan")
 
 
-K_QUANTS = Suite(("Q4_K", "Q5_K", "Q6_K"), LAYER, (1, 4, 8, 16, 32, 64, 128, 512, 4096))
-MATRICES = Suite(TWO_FORMATS, list(model_shapes()), UNEVEN)
-SHAPES = Suite(TWO_FORMATS, list(random_shapes(34477)), UNEVEN)
+NINE = 1, 4, 8, 16, 32, 64, 128, 512, 4096
+K_QUANTS = Suite(grid(("Q4_K", "Q5_K", "Q6_K"), LAYER, NINE), SUSTAINED)
+FORMATS = Suite(grid(OTHER_FORMATS, LAYER, THREE), BRISK)
+MATRICES = Suite(grid(TWO_FORMATS, model_shapes(), UNEVEN), SURVEY)
+SHAPES = Suite(list(random_cases(90611)), SURVEY)
+INT8 = Suite(grid(TWO_FORMATS, LAYER, THREE), BRISK, "int8")
 by_format = partial(times_table, "format", "m")
 PARTS = (
-    Part("products", partial(measure, K_QUANTS), partial(times_table, "m", "format")),
-    Part("formats", partial(measure, Suite(OTHER_FORMATS, LAYER, THREE)), by_format),
-    Part("matrices", partial(measure, MATRICES), ratios_table, headline),
-    Part("shapes", partial(measure, SHAPES), ratios_table),
-    Part(
-        "int8",
-        partial(measure, Suite(TWO_FORMATS, LAYER, THREE, "int8")),
-        by_format,
-        environment={"ANYGEMM_DISABLE": "coopmat"},
-    ),
+    Part("products", partial(measure, K_QUANTS), k_quants_table),
+    Part("formats", partial(measure, FORMATS), by_format),
+    Part("matrices", partial(measure, MATRICES), partial(ratios_table, "m"), headline),
+    Part("shapes", partial(measure, SHAPES), partial(ratios_table, "band")),
+    Part("int8", partial(measure, INT8), by_format, environment={"ANYGEMM_DISABLE": "coopmat"}),
 )
