@@ -59,6 +59,16 @@ class TestTransfers:
         backend.read(buffer, 0, found)
         np.testing.assert_array_equal(found, data)
 
+    @pytest.mark.parametrize("is_idle", [False, True])
+    def test_a_started_read_outlives_the_ring_coming_round(self, bench, is_idle):
+        backend, found, data = bench.backend, np.zeros(WORDS, np.uint32), noise(1 << 15)
+        finish = backend.start_read(bench.filled(5), 0, found.view(np.uint8))
+        if is_idle:
+            backend.synchronize()
+        backend.write(backend.allocate(len(data)), 0, data)
+        finish()
+        assert set(found.tolist()) == {5}
+
     def test_small_writes_do_not_wait(self, bench):
         waits = bench.watch("vkWaitSemaphores")
         buffers = [bench.filled(word) for word in range(20)]

@@ -43,7 +43,7 @@ class Cache(dict):
 
 
 class StandIn:
-    chunk, logit_rows, tensors = 64, 32, 1
+    chunk, logit_rows, tensors, runs_ahead = 64, 32, 1, True
 
     def __init__(self, file, device, context, progress, precision, kv_cache):
         self.vocabulary = len(file.metadata.get("tokenizer.ggml.tokens", range(256)))
@@ -56,7 +56,8 @@ class StandIn:
         self.fail_at = None  # how many more tokens are cached before a Ctrl-C
         self.room = np.inf  # tokens
 
-    def sample(self, ids, runs, wanted, draws, meanwhile=None):
+    def start(self, ids, runs, wanted, draws):
+        ids = ids or self._drawn[:, 0].clip(0).astype(int).tolist()
         lengths = {slot: len(it) for slot, it in self.cache.items()}
         lengths |= {run.slot: run.start + run.tokens for run in runs}
         if sum(lengths.values()) > self.room:
@@ -66,11 +67,10 @@ class StandIn:
         places = [(run.slot, run.start + at) for run in runs for at in range(run.tokens)]
         logits = np.stack([self._take(id, *it) for id, it in zip(ids, places, strict=True)])
         asked = draws(wanted)
-        if meanwhile:
-            meanwhile()
         words, spec = packed(asked), TensorSpec(View.contiguous(logits.shape), F32)
         op = Sample(spec, len(asked), len(words))
-        return op.reference({"logits": logits.astype(float), "draws": words})["y"]
+        self._drawn = y = op.reference({"logits": logits.astype(float), "draws": words})["y"]
+        return lambda: y
 
     def logits(self, ids):
         return np.stack([self._take(id, 0, place) for place, id in enumerate(ids)])

@@ -144,7 +144,7 @@ def test_a_typed_chat_outlives_ctrl_c_and_a_long_message(run, path, monkeypatch)
     first = answer(path, chat(user="Hi"))[:2]
     second = answer(path, chat(user="Hi", assistant=first, user2="More"))
     opening = Model(path).tokenize("<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n")
-    stand_in(monkeypatch, fail_at=len(opening) + 2)
+    stand_in(monkeypatch, fail_at=len(opening) + 3)
     type_in(monkeypatch, f"Hi\n{'Q' * 300}\nMore\n", terminal=True)
     code, out, err = run("run", path, "--max-tokens", 6)
     assert (code, out) == (0, f"> {first}\n> > {second}\n> \n")

@@ -16,8 +16,7 @@ def results(logits, count=1, *options, device="vulkan", **more):
     keys = np.random.default_rng(0).integers(1 << 64, size=count, dtype=np.uint64).tolist()
     sampler = Sampler(engine_of(on_device.device))
     draws = [Draw(0, key, *options, **more) for key in keys]
-    sampler.start(memory_of(on_device), spec_of(on_device), draws)
-    return sampler.results()
+    return sampler.start(memory_of(on_device), spec_of(on_device), draws)()
 
 
 def drawn(*arguments, **more):

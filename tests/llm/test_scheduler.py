@@ -81,7 +81,7 @@ def test_a_long_prompt_runs_beside_decoding(load):
     model, network = load()
     next(first := model.generate("R", speculate="off"))
     next(model.generate("Q" * 150))
-    assert network.runs == [[1], [1, 63], [1, 63], [1, 24]] and len(first.poll()) == 3
+    assert network.runs == [[1], [1], [1, 63], [1, 63], [1, 24]] and len(first.poll()) == 4
 
 
 def test_a_common_start_runs_once(load):
@@ -290,6 +290,7 @@ def test_drafts_are_taken_back_from_recurrent_and_sliding_layers(tmp_path, case)
         right = next(rights)
         return [id ^ (at >= right) for at, id in enumerate(ids[len(request.ids) :][: min(most, 2)])]
 
+    drafter.is_keen = lambda *_: True
     request = Request(ids[:20], Sampling(0, logprobs=0), 0, len(ids), drafter=drafter)
     scheduler.submit(request)
     scheduler.advance(request, len(ids))
@@ -298,6 +299,26 @@ def test_drafts_are_taken_back_from_recurrent_and_sliding_layers(tmp_path, case)
         np.exp((rows := reference.logits(ids)[19:-1]).T - rows.max(axis=1)).sum(axis=0)
     )
     np.testing.assert_allclose([it.logprob for it in request.logprobs], wanted, atol=0.02)
+
+
+def test_steps_that_run_ahead_keep_their_penalties_and_a_recurrent_state(tmp_path):
+    path = write_family(tmp_path / "m.gguf", "qwen35", CASES["qwen35"])
+    reference, scheduler = Reference(path), Model(path, "sim:nvidia").scheduler
+    scheduler.network.runs_ahead, ids = True, [3, 14, 15]
+    for _ in range(5):
+        row = reference.logits(ids)[-1]
+        row[ids[3:]] -= 99
+        ids.append(int(row.argmax()))
+    sampling = Sampling(0, presence_penalty=99)
+    first, second = (
+        Request(ids[:3], sampling, 0, 20, ids[6:7]),
+        Request([*ids[:7], 9], sampling, 0, 9),
+    )
+    for request in (first, second):
+        scheduler.submit(request)
+        scheduler.advance(request, 20)
+    assert (first.ids, first.finish_reason, second.cached) == (ids[:6], "stop", 7)
+    assert second.ids[-1] == reference.logits(second.ids[:-1])[-1].argmax()
 
 
 def test_ids_that_pass_the_context_cost_no_other_sequence_its_cache(tmp_path):

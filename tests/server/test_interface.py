@@ -39,7 +39,7 @@ def test_a_chat_whole_and_streamed(scripted):
     it.say("Hi 🙂. Bye")
     chat = partial(it.client.chat.completions.create, model="any", messages=HELLO)
     whole = chat(logprobs=True, top_logprobs=2)
-    (choice,), prompt = whole.choices, len(it.networks[0].last) - 12
+    (choice,), prompt = whole.choices, len(it.networks[0].last) - 13  # with the stop
     assert (choice.message.role, choice.message.content) == ("assistant", "Hi 🙂. Bye")
     assert (whole.object, whole.model, choice.finish_reason) == ("chat.completion", "tiny", "stop")
     assert (whole.usage.prompt_tokens, whole.usage.total_tokens) == (prompt, prompt + 12)

@@ -181,7 +181,7 @@ def test_a_crowd_on_a_device_and_then_its_loss(serve, tmp_path, monkeypatch):
     complete = partial(client.completions.create, model="", prompt="Q", temperature=0, max_tokens=2)
     before = complete().choices[0].text
     monkeypatch.setattr(Model, "prepare", lambda *_, **__: None)  # which would take as long again
-    monkeypatch.setattr(engine_of(model.device).backend, "read", lose)
+    monkeypatch.setattr(engine_of(model.device).backend, "start_read", lose)
     with pytest.raises(openai.InternalServerError, match=r"503.*gave it up"):
         complete()
     until(lambda: call(server, "/health")[0] == 200)

@@ -56,6 +56,12 @@ class Backend(Protocol):
     def read(self, buffer: Buffer, offset: int, into: Bytes) -> None:
         """Wait for queued work, and copy from the device at any byte offset."""
 
+    def start_read(self, buffer: Buffer, offset: int, into: Bytes) -> Callable[[], None]:
+        """A small `read`, done once the result is called. Until then nothing may write there.
+
+        On Vulkan, that call does not wait for the work that was queued after this one.
+        """
+
     def pinned_buffer(self, nbytes: int) -> Bytes:
         """A host array to `read` into often, as fast as may be."""
 

@@ -1,7 +1,7 @@
 """A device whose driver compiles and never executes, as Mesa's do where there is no GPU."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -54,6 +54,9 @@ class CompileOnly:
 
     def read(self, buffer: Buffer, offset: int, into: Bytes) -> None:
         into[:] = 0
+
+    def start_read(self, buffer: Buffer, offset: int, into: Bytes) -> Callable[[], None]:
+        return lambda: self.read(buffer, offset, into)
 
     def pinned_buffer(self, nbytes: int) -> Bytes:
         return np.empty(nbytes, np.uint8)

@@ -84,11 +84,20 @@ class Executable:
         output = self._outputs[name]
         return self._read(output, into) if isinstance(output, Placed) else output.copy()
 
-    def start(self, feeds: Mapping[str, Array | BaseTensor]) -> None:
-        """Run without waiting, and leave the outputs on the device."""
+    def start(
+        self,
+        feeds: Mapping[str, Array | BaseTensor],
+        amend: Callable[[Allocation], None] | None = None,
+    ) -> None:
+        """Run without waiting, and leave the outputs on the device.
+
+        `amend` is given each input's memory once it is fed, and may queue work that writes there.
+        """
         for name, placed in self._inputs.items():
             if placed.storage.size:
                 self._feed(name, placed, feeds[name])
+                if amend:
+                    amend(self._memory[placed.storage])
         self._recording.run()
 
     def output(self, name: str) -> tuple[Allocation, TensorSpec]:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, cast, get_args
 
 import numpy as np
@@ -25,7 +26,7 @@ from anygemm.llm.kv_cache import KvCache, Run
 from anygemm.llm.memory import Budget
 from anygemm.llm.outline import read_outline
 from anygemm.llm.passes import MOST_CHECKED, Passes
-from anygemm.llm.sampling import Sampler
+from anygemm.llm.sampling import Results, Sampler
 from anygemm.llm.weights import Weights
 from anygemm.measure.calibration import calibrate_once
 from anygemm.ops.arrays import host_array
@@ -39,6 +40,7 @@ _MOST_EXECUTABLES = 48
 
 Logits = NDArray[np.float32]
 Ids = NDArray[np.int32]
+Draws = Callable[[Sequence[int]], Sequence[Draw]]
 
 
 class _Loaded(NamedTuple):
@@ -79,6 +81,8 @@ class Network:
         self.chunk, self.logit_rows = self._budget.chunk, self._budget.logit_rows
         self._passes = Passes(self.context, self.chunk)
         self.caps, self.weight_bytes, self.tensors = engine.caps, total, len(file.tensors)
+        self.runs_ahead = engine.caps.interface == "vulkan"
+        """Whether a pass's results can be read while the next pass runs."""
         # An output matrix may be padded with rows that are no token.
         tokens = file.metadata.get("tokenizer.ggml.tokens")
         self._drawn = min(len(tokens), self.vocabulary) if tokens else self.vocabulary
@@ -127,10 +131,12 @@ class Network:
             for shape, rows in passes:  # each runs on padding, since a driver may compile late
                 _, table = self.cache.place([], shape.tokens, shape)
                 self._executable(shape, rows).start({"pass": _feed(table, shape, [], [], rows)})
-            # The largest draw, and the copy of a page that is shared.
+            # The largest draw, the passing on of ids, and the copy of a page that is shared.
             most = [Draw(0, 0)] * max(sequences, min(MOST_CHECKED, self.logit_rows))
             try:
                 self.sample([0], [Run(0, 0, 1)], [0], lambda _: most)
+                if self.runs_ahead:
+                    self._sampler.prepare(sequences)
                 with suppress(SizeError):  # a cache of one page, or a context of one token
                     start = self.cache.fork(0, -1, min(1, self.context - 1))
                     self.sample([0], [Run(-1, start, 1)], [], lambda _: [])
@@ -138,36 +144,35 @@ class Network:
                 self.cache.cut(0)
                 self.cache.cut(-1)
 
-    def sample(
-        self,
-        ids: Sequence[int],
-        runs: Sequence[Run],
-        wanted: Sequence[int],
-        draws: Callable[[Sequence[int]], Sequence[Draw]],
-        meanwhile: Callable[[], object] | None = None,
-    ) -> Array:
-        """One pass, and the results of draws from its logits, which stay on the device.
+    def start(
+        self, ids: Sequence[int] | None, runs: Sequence[Run], wanted: Sequence[int], draws: Draws
+    ) -> Results:
+        """Queue one pass, and draws from its logits, which stay on the device.
 
-        `draws` is given the row of each `wanted` token. It and `meanwhile` run as the device works.
-        If the pass fails, the caller cuts its runs back.
+        Without `ids`, its tokens are those that the last pass draws. `draws` is given the row of
+        each `wanted` token, and runs as the device works: it is the last chance to ask for that
+        pass's results. If this one fails, the caller cuts its runs back.
         """
         with self._lock:
-            shape, rows = self._passes.of(runs)
+            (shape, rows), sampler = self._passes.of(runs), self._sampler
             _, table = self.cache.place(runs, shape.tokens, shape)
             executable = self._executable(shape, rows)
-            executable.start({"pass": _feed(table, shape, ids, wanted if rows else (), rows)})
-            sampler = self._sampler
+            feed = _feed(table, shape, ids or (), wanted if rows else (), rows)
+            amend = partial(sampler.pass_on, first=len(table)) if ids is None else None
+            executable.start({"pass": feed}, amend)
+            results: Results = self._no_results
             if asked := draws(range(rows) if rows else wanted):
                 memory, (view, dtype) = executable.output("logits")
                 logits = TensorSpec(view.indexed((slice(None), slice(self._drawn))), dtype)
-                sampler.start(memory, logits, asked)
-            if meanwhile:
-                meanwhile()
-            if not asked:
-                self._engine.synchronize()
-            results = sampler.results() if asked else np.empty((0, 0))
+                results = sampler.start(memory, logits, asked)
             self._open()  # a signal handler may have closed it meanwhile
             return results
+
+    def sample(
+        self, ids: Sequence[int], runs: Sequence[Run], wanted: Sequence[int], draws: Draws
+    ) -> Array:
+        with self._lock:
+            return self.start(ids, runs, wanted, draws)()
 
     def prompt(self, ids: ArrayLike, slot: int = 0, start: int = 0) -> Logits:
         """Take tokens at the positions from `start`, and give the last one's logits."""
@@ -224,6 +229,10 @@ class Network:
         if self._loaded is None:
             raise DeviceError("This model is closed. Load it again.")
         return self._loaded
+
+    def _no_results(self) -> Array:
+        self._engine.synchronize()
+        return np.empty((0, 0))
 
     def _step_rows(self, count: int) -> Logits:
         """Kept, since fresh pages would cost more than the copy into them."""

@@ -1,9 +1,9 @@
 """One sequence as it grows, token by token."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from anygemm.core.errors import ArgumentError, Error, FormatError
 from anygemm.core.op import Array
@@ -12,10 +12,18 @@ from anygemm.llm.sampling import Sampling
 from anygemm.llm.text.grammar import Constraint
 
 FinishReason = Literal["stop", "length"]
-Drafter = Callable[["Request", int, int], list[int]]
-"""Guesses a request's next tokens, given the most that may be and the sequences in the pass."""
 
 _WORDS = (1 << 64) - 1
+
+
+class Drafter(Protocol):
+    """It is told the most drafts that may be, and how many sequences share the pass."""
+
+    def __call__(self, request: "Request", most: int, sequences: int) -> list[int]:
+        """Guesses at a request's next tokens."""
+
+    def is_keen(self, request: "Request", most: int, sequences: int) -> bool:
+        """Whether it expects to draft after the token that is being drawn."""
 
 
 class Logprob(NamedTuple):
@@ -42,7 +50,7 @@ class Request:
     cached: int | None = None  # tokens of the prompt that did not have to run
     drafted: int = 0
     accepted: int = 0
-    has_stopped: bool = False
+    stop: int | None = None  # the token that ended it, which `ids` lacks
     is_cancelled: bool = False
     error: Exception | None = None
 
@@ -51,7 +59,9 @@ class Request:
 
     @property
     def finish_reason(self) -> FinishReason | None:
-        return "stop" if self.has_stopped else "length" if len(self.ids) >= self.end else None
+        if self.stop is not None:
+            return "stop"
+        return "length" if len(self.ids) >= self.end else None
 
     @property
     def is_over(self) -> bool:
@@ -84,7 +94,7 @@ class Request:
             if (id := int(drawn)) < 0:
                 self.error = self._no_token(float(results[at, 1]))
             elif id in self.stops:
-                self.has_stopped = True
+                self.stop = id
             else:
                 if (count := self.sampling.logprobs) is not None:
                     (_, own), *top = results[at].reshape(-1, 2)[: count + 1].tolist()

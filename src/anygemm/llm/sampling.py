@@ -1,18 +1,26 @@
 """How an answer's tokens are chosen, and the device's part in that."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 from anygemm.core.errors import ArgumentError
-from anygemm.core.op import F32, Array, TensorSpec
+from anygemm.core.op import F32, I32, Array, TensorSpec
+from anygemm.core.ops.elementwise import Elementwise
 from anygemm.core.ops.sample import EDIT, MOST_LOGPROBS, RESULT, Draw, Sample, packed
+from anygemm.core.terms import Call, Number, Read
+from anygemm.core.views import View
 from anygemm.runtime.engine import Engine
 from anygemm.runtime.pool import Allocation
+
+Results = Callable[[], Array]
+"""Waits for some draws, and gives a row for each, as `RESULT` says."""
 
 _REPEAT_WINDOW = 64  # tokens, as in llama.cpp
 _MOST = 1e30  # of a penalty or a bias, so that no score overflows
@@ -113,17 +121,40 @@ class Sampler:
         self._engine, self._count = engine, 0
         self._memory: dict[str, Allocation] = {}
 
-    def start(self, logits: Allocation, spec: TensorSpec, draws: Sequence[Draw]) -> None:
+    def start(self, logits: Allocation, spec: TensorSpec, draws: Sequence[Draw]) -> Results:
+        """The results must be asked for before the next draws start, or never."""
         engine, memory, words, self._count = self._engine, self._memory, packed(draws), len(draws)
-        for name, nbytes in (("draws", words.nbytes), ("y", 4 * RESULT * len(draws))):
+        found = np.empty((len(draws), RESULT), F32)
+        for name, nbytes in (("draws", words.nbytes), ("y", found.nbytes)):
             if name not in memory or memory[name].nbytes < nbytes:
                 memory[name] = engine.allocate(4 * nbytes)
         op = Sample(spec, len(draws), memory["draws"].nbytes // 4)
         with engine:
             engine.backend.write(memory["draws"].buffer, 0, words.view(np.uint8))
             engine.run(op, {"logits": logits, **memory})
+            finish = engine.backend.start_read(memory["y"].buffer, 0, found.ravel().view(np.uint8))
 
-    def results(self) -> Array:
-        """Waits for them. A row is as `RESULT` says."""
-        data = self._engine.download(self._memory["y"], 0, 4 * RESULT * self._count)
-        return data.view(F32).reshape(self._count, RESULT)
+        def results() -> Array:
+            with engine:
+                finish()
+            return found
+
+        return results
+
+    def pass_on(self, ids: Allocation, first: int) -> None:
+        """Write the last draws' ids there, with no word to the host. A failed draw gives 0."""
+        self._engine.run(_passing_on(self._count, first), {"y": ids, "x0": self._memory["y"]})
+
+    def prepare(self, most: int) -> None:
+        """Compile and check whatever `pass_on` can need after so many draws."""
+        for count, first in product(range(1, most + 1), range(4)):  # places may align or not
+            op = _passing_on(count, first)
+            self._engine.prepare([op])
+            self._engine.sound_plan(op)
+
+
+@lru_cache(maxsize=1024)
+def _passing_on(count: int, first: int) -> Elementwise:
+    ids, drawn = View((count,), (1,), first), View((count,), (RESULT,), 0)
+    term = Call("maximum", (Call("to_i32", (Read(0),)), Number(0, is_float=False)))
+    return Elementwise(TensorSpec(ids, I32), (TensorSpec(drawn, F32),), term)

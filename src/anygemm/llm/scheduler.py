@@ -3,24 +3,31 @@
 It has no thread. Whoever wants a token calls `step`, and the other requests come along. A slot's
 record is cut before the device writes and grows only afterwards, so after an error or Ctrl-C it
 claims no more than is there.
+
+While sequences only decode, each step queues the next pass before it waits for its own, and the
+device hands the drawn ids on by itself. So it never waits for the host.
 """
 
 import operator
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress, count
 from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
 from anygemm.core.errors import ArgumentError, SizeError
+from anygemm.core.op import Array
 from anygemm.core.ops.attention import PAGE
 from anygemm.core.ops.sample import Draw
 from anygemm.llm.kv_cache import Run
 from anygemm.llm.network import Logits, Network, token_ids
 from anygemm.llm.passes import MOST_CHECKED
 from anygemm.llm.request import Request
+from anygemm.llm.sampling import Results
 
 _REWRITTEN = 8  # tokens at a prompt's end that a template may change in the next turn
 
@@ -47,6 +54,13 @@ class _Work(NamedTuple):
         return self.run.start + self.run.tokens >= len(self.request.ids)
 
 
+class _Pass(NamedTuple):
+    """One that the device has been given."""
+
+    works: list[_Work]
+    results: Results
+
+
 class Scheduler:
     def __init__(self, network: Network) -> None:
         self._network: Network | None = network
@@ -56,6 +70,7 @@ class Scheduler:
         self._numbers = count(1)  # `Network.logits` has the first
         self._kept = 0  # so many slots are made before any is used again
         self._parallel = self._most = network.logit_rows  # `_most` is less while the cache is full
+        self._ahead: _Pass | None = None  # it may be dropped, since no slot counts on it yet
 
     @property
     def network(self) -> Network:
@@ -69,6 +84,7 @@ class Scheduler:
         """From now on, so many requests run at once, and none waits for a pass to be made."""
         with self._lock:
             self._parallel = self._most = self._kept = min(parallel, self.network.logit_rows)
+            self._ahead = None
             self.forget()
             self.network.prepare(self._parallel)
 
@@ -82,16 +98,17 @@ class Scheduler:
         An error goes to the requests that were in the pass.
         """
         with self._lock:
-            network = self.network
-            while works := self._plan():
+            network, started, self._ahead = self.network, self._ahead, None
+            while works := started.works if started else self._plan():
                 try:
-                    self._run(network, works, meanwhile)
+                    self._run(started or _start(network, works), meanwhile)
                 except Exception as error:
-                    is_full = isinstance(error, MemoryError | SizeError)
+                    is_full = not started and isinstance(error, MemoryError | SizeError)
                     if is_full and self._made_room([it.request for it in works]):
                         continue
                     for work in works:
-                        work.request.error = error
+                        if not work.request.finish_reason:
+                            work.request.error = error
                 return True
             return False
 
@@ -125,7 +142,7 @@ class Scheduler:
 
     def close(self) -> None:
         with self._lock:
-            network, self._network = self._network, None
+            network, self._network, self._ahead = self._network, None, None
             if network is not None:
                 network.close()
 
@@ -142,8 +159,7 @@ class Scheduler:
         """Every sequence that decodes gets its token, and prompts share the rest of a chunk."""
         self._reap()
         cache, works = self.network.cache, list[_Work]()
-        ready = [it for it in self._requests.copy().items() if len(it[0].ids) < it[0].horizon]
-        ready = ready[: self._most]
+        ready = self._ready()
         spare = self.network.chunk - len(ready)
         for request, slot in ready:
             if not slot and (spare or not works):
@@ -158,10 +174,33 @@ class Scheduler:
                 slot.shared if slot.shared > slot.held else request.prompt_length - _REWRITTEN
             )
             works.append(_Work(request, slot, Run(slot.number, slot.held, tokens, 0, snapshot), []))
-        room = min(MOST_CHECKED, self.network.logit_rows) // max(len(works), 1)
+        room = self._room(len(works))
         if all(it.run.tokens <= room for it in works):
             return [self._with_drafts(it, room, len(works)) for it in works]
         return works
+
+    def _ready(self) -> list[tuple[Request, _Slot | None]]:
+        requests = self._requests.copy().items()
+        return [it for it in requests if len(it[0].ids) < it[0].horizon][: self._most]
+
+    def _room(self, sequences: int) -> int:
+        """The tokens that each may have in a pass with drafts."""
+        return min(MOST_CHECKED, self.network.logit_rows) // max(sequences, 1)
+
+    def _following(self, works: list[_Work]) -> list[_Work]:
+        """The pass after this one, if that is the same sequences' next tokens and no more."""
+        if not self.network.runs_ahead or self._ready() != [it[:2] for it in works]:
+            return []
+        following, most = [], self._room(len(works)) - 1
+        for request, slot, run, drafts in works:
+            length = len(request.ids)
+            is_last = request.is_over or length + 1 >= min(request.end, request.horizon)
+            if is_last or drafts or run.start + run.tokens < length:
+                return []
+            if most and request.drafter and request.drafter.is_keen(request, most, len(works)):
+                return []
+            following.append(_Work(request, slot, Run(slot.number, length, 1), []))
+        return following
 
     def _with_drafts(self, work: _Work, room: int, sequences: int) -> _Work:
         request, run = work.request, work.run
@@ -204,31 +243,28 @@ class Scheduler:
             request.cached = held
         return slot
 
-    def _run(
-        self, network: Network, works: list[_Work], meanwhile: Callable[[], object] | None
-    ) -> None:
-        ids: list[int] = []
-        wanted: list[int] = []
-        drawing = [it for it in works if it.is_drawing]
-        for work in works:
-            run = work.run
-            ids += work.request.ids[run.start : run.start + run.tokens] + work.drafts
-            if work.is_drawing:
-                wanted += range(len(ids) - run.drafts - 1, len(ids))
+    def _run(self, started: _Pass, meanwhile: Callable[[], object] | None) -> None:
+        """The next pass's draws wait for this one's results, on which masks and penalties hang."""
+        unfinished = [started]
+
+        def finish() -> None:
+            if unfinished:
+                if meanwhile:
+                    meanwhile()
+                results = unfinished.pop().results()
+                self.network  # noqa: B018  (a signal handler may have closed it meanwhile)
+                _take(started.works, results)
 
         def draws(rows: Sequence[int]) -> list[Draw]:
-            found: list[Draw] = []
-            for work in drawing:
-                found += work.request.draws(rows[len(found)], work.drafts)
-            return found
+            finish()
+            return _draws(following, rows)
 
-        results = network.sample(ids, [it.run for it in works], wanted, draws, meanwhile)
-        for request, _, run, drafts in drawing:
-            request.take(results[: run.drafts + 1], drafts)
-            results = results[run.drafts + 1 :]
-        for request, slot, run, _ in works:
-            known = len(request.ids) - (not request.has_stopped)
-            slot.held = 0 if request.error else min(run.start + run.tokens, known)
+        if following := self._following(started.works):
+            runs = [it.run for it in following]
+            with suppress(MemoryError, SizeError):  # `_plan` will make room
+                results = self.network.start(None, runs, range(len(runs)), draws)
+                self._ahead = _Pass(following, results)
+        finish()
 
     def _made_room(self, running: Sequence[Request]) -> bool:
         """Drops an idle slot, or else a waiting request's, or else the youngest of several."""
@@ -249,6 +285,38 @@ class Scheduler:
         slot.held, slot.is_taken = 0, False
         self.network.cache.cut(slot.number)
         self._slots.remove(slot)
+
+
+def _start(network: Network, works: list[_Work]) -> _Pass:
+    ids: list[int] = []
+    wanted: list[int] = []
+    drawing = [it for it in works if it.is_drawing]
+    for work in works:
+        run = work.run
+        ids += work.request.ids[run.start : run.start + run.tokens] + work.drafts
+        if work.is_drawing:
+            wanted += range(len(ids) - run.drafts - 1, len(ids))
+    runs = [it.run for it in works]
+    return _Pass(works, network.start(ids, runs, wanted, partial(_draws, drawing)))
+
+
+def _draws(drawing: list[_Work], rows: Sequence[int]) -> list[Draw]:
+    found: list[Draw] = []
+    for work in drawing:
+        found += work.request.draws(rows[len(found)], work.drafts)
+    return found
+
+
+def _take(works: list[_Work], results: Array) -> None:
+    for request, _, run, drafts in [it for it in works if it.is_drawing]:
+        request.take(results[: run.drafts + 1], drafts)
+        results = results[run.drafts + 1 :]
+    for request, slot, run, _ in works:
+        known = len(request.ids) - (request.stop is None)
+        if request.stop is not None and run.start == known:
+            # A state cannot give back the stop token that ran ahead, and the next turn has it too.
+            slot.ids, known = [*request.ids, request.stop], known + 1
+        slot.held = 0 if request.error else min(run.start + run.tokens, known)
 
 
 def _common_prefix(a: list[int], b: list[int]) -> int:

@@ -94,21 +94,28 @@ class NgramDrafter:
         ]
 
     def __call__(self, request: Request, most: int, sequences: int) -> list[int]:
-        ids, matched, after = request.ids, 0, len(request.ids) - 1
-        self._guess.settle(ids)
+        if len(request.ids) > len(self._text):
+            self._guess.settle(request.ids)
+            self._guess = self._next_guess(request.ids)
+        _, guessed, scores = self._guess
+        odds = [it.odds for it in scores[: min(most, _LONGEST)]]
+        return guessed[: self._cost.best_count(odds, sequences)]
+
+    def is_keen(self, request: Request, most: int, sequences: int) -> bool:
+        return bool(self(request, most, sequences))
+
+    def _next_guess(self, ids: list[int]) -> _Guess:
+        matched, after = 0, len(ids) - 1
         text = self._text = self._text + "".join(map(chr, ids[len(self._text) :]))
         for length in _NGRAM_ODDS:
             if (found := text.rfind(text[-length:], 0, after)) < 0:
                 break
             matched, after = length, found + length
         if not matched:
-            self._guess = _Guess(0, [], [])
-            return []
+            return _Guess(0, [], [])
         self._scores[matched].fade()
         guessed = (ids[after : after + _LONGEST] * _LONGEST)[:_LONGEST]  # it may run into itself
-        self._guess = _Guess(len(ids), guessed, self._by_length[matched:])
-        odds = [it.odds for it in self._guess.scores[:most]]
-        return guessed[: self._cost.best_count(odds[:_LONGEST], sequences)]
+        return _Guess(len(ids), guessed, self._by_length[matched:])
 
 
 class ModelDrafter:
@@ -122,13 +129,20 @@ class ModelDrafter:
 
     def __call__(self, request: Request, most: int, sequences: int) -> list[int]:
         ids, score = request.ids, self._score
-        self._guess.settle(ids)
-        score.fade()
-        most = min(most, self._model.network.context + 1 - len(ids))
-        count = self._cost.best_count([score.odds] * most, sequences, self._drafting)
+        count = self._count(ids, most, sequences)
         guessed = self._answer(request, count) if count and max(ids) < self._known else []
         self._guess = _Guess(len(ids), guessed, [score] * count)
         return guessed
+
+    def is_keen(self, request: Request, most: int, sequences: int) -> bool:
+        return bool(self._count(request.ids, most, sequences))
+
+    def _count(self, ids: list[int], most: int, sequences: int) -> int:
+        self._guess.settle(ids)
+        self._guess = _Guess(0, [], [])
+        self._score.fade()
+        most = min(most, self._model.network.context + 1 - len(ids))
+        return self._cost.best_count([self._score.odds] * most, sequences, self._drafting)
 
     def _answer(self, request: Request, count: int) -> list[int]:
         own = Request(request.ids.copy(), request.sampling, request.key, len(request.ids) + count)

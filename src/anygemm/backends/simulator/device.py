@@ -1,7 +1,7 @@
 """The simulator as a back end. It queues nothing: work is done by the call that asks for it."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -102,6 +102,9 @@ class Simulator:
 
     def read(self, buffer: Buffer, offset: int, into: Bytes) -> None:
         into[:] = buffer.span(offset, len(into), "read")
+
+    def start_read(self, buffer: Buffer, offset: int, into: Bytes) -> Callable[[], None]:
+        return lambda: self.read(buffer, offset, into)
 
     def pinned_buffer(self, nbytes: int) -> Bytes:
         return np.empty(nbytes, np.uint8)

@@ -1,6 +1,6 @@
 """One open Vulkan device, behind the `Backend` interface."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from anygemm.backends.base import Binding, Bytes
 from anygemm.backends.driven import DrivenBackend
@@ -77,6 +77,12 @@ class VulkanBackend(DrivenBackend):
                 self._staging.download(buffer, offset, into)
             self._tidy()
 
+    def start_read(self, buffer: Buffer, offset: int, into: Bytes) -> Callable[[], None]:
+        with self._lock:
+            self._device.require_usable()
+            self._staging.start_download(buffer, offset, into)
+        return self._finish_read
+
     def pinned_buffer(self, nbytes: int) -> Bytes:
         with self._lock:
             self._device.require_usable()
@@ -132,6 +138,12 @@ class VulkanBackend(DrivenBackend):
         with self._lock:
             self._device.require_usable()
             self._queue.synchronize()
+            self._tidy()
+
+    def _finish_read(self) -> None:
+        with self._lock:
+            self._device.require_usable()
+            self._staging.finish_download()
             self._tidy()
 
     def _release(self) -> None:

@@ -48,6 +48,7 @@ class Staging:
         self._slot = 0
         self._filled = 0
         self._copiers = Copiers()
+        self._started: tuple[int, int, Bytes] | None = None  # a download that is still in the ring
 
     def upload(self, buffer: Buffer, offset: int, data: Bytes) -> None:
         target, start, address = buffer.locate(offset, len(data))
@@ -84,16 +85,14 @@ class Staging:
             raise
 
     def download(self, buffer: Buffer, offset: int, into: Bytes) -> None:
-        source, start, address = buffer.locate(offset, len(into))
+        buffer.locate(offset, len(into))  # which refuses a bad range before any of it is read
         self._rewind()
         step = _piece_bytes(len(into))
         arriving, emptying = deque[tuple[int, int, Bytes]](), deque[Copying]()
 
         def receive(submission: int, place: int, piece: Bytes) -> None:
-            self._queue.wait(submission)
-            size = len(piece)
-            self._make_coherent(self._device.calls.vkInvalidateMappedMemoryRanges, place, size)
-            emptying.append(self._copy(piece, self._mapped[place : place + size], len(into)))
+            arrived = self._arrived(submission, place, len(piece))
+            emptying.append(self._copy(piece, arrived, len(into)))
 
         def finish(leaving: int) -> None:
             while len(emptying) > leaving:
@@ -102,17 +101,7 @@ class Staging:
 
         try:
             for done in range(0, len(into), step):
-                piece = into[done : done + step]
-                place = self._reserve(size := len(piece))
-                self._last_use[self._slot] = submission = self._queue.copy(
-                    source,
-                    self._allocation.buffer,
-                    vk.BufferCopy(start + done, place, size),
-                    Footprint([address + done, address + done + size], []),
-                    to_host=True,
-                )
-                self._queue.flush()
-                arriving.append((submission, place, piece))
+                arriving.append(self._requested(buffer, offset + done, into[done : done + step]))
                 while arriving and (
                     len(arriving) > AHEAD or arriving[0][0] <= self._queue.completed
                 ):
@@ -125,10 +114,40 @@ class Staging:
             self._copiers.stop()
             raise
 
+    def start_download(self, buffer: Buffer, offset: int, into: Bytes) -> None:
+        """Of one slot at most. `finish_download` fills `into`, if the ring has not had to."""
+        self.finish_download()
+        self._rewind()
+        self._started = self._requested(buffer, offset, into)
+
+    def finish_download(self) -> None:
+        if self._started:
+            submission, place, into = self._started
+            into[:] = self._arrived(submission, place, len(into))
+            self._started = None
+
     def abandon(self) -> None:
         """Drop the view of the mapping, which ends as the device closes."""
         self._copiers.stop()
         self._mapped = np.empty(0, np.uint8)
+
+    def _requested(self, buffer: Buffer, offset: int, piece: Bytes) -> tuple[int, int, Bytes]:
+        source, start, address = buffer.locate(offset, size := len(piece))
+        place = self._reserve(size)
+        self._last_use[self._slot] = submission = self._queue.copy(
+            source,
+            self._allocation.buffer,
+            vk.BufferCopy(start, place, size),
+            Footprint([address, address + size], []),
+            to_host=True,
+        )
+        self._queue.flush()
+        return submission, place, piece
+
+    def _arrived(self, submission: int, place: int, size: int) -> Bytes:
+        self._queue.wait(submission)
+        self._make_coherent(self._device.calls.vkInvalidateMappedMemoryRanges, place, size)
+        return self._mapped[place : place + size]
 
     def _copy(self, target: Bytes, source: Bytes, whole_bytes: int) -> Copying:
         if whole_bytes > SLOT_BYTES:  # a small transfer is not worth waking threads
@@ -139,12 +158,14 @@ class Staging:
     def _rewind(self) -> None:
         """An idle ring starts again, so that a loop's transfers stay in the host's caches."""
         if self._queue.completed == self._queue.latest:
+            self.finish_download()
             self._slot = self._filled = 0
 
     def _reserve(self, size: int) -> int:
         """The place of bytes in the ring that no work uses."""
         if self._filled + size > SLOT_BYTES:
             self._queue.flush()
+            self.finish_download()
             following = (self._slot + 1) % SLOTS
             self._queue.wait(self._last_use[following])
             self._slot, self._filled = following, 0

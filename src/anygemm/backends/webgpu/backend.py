@@ -1,6 +1,6 @@
 """One open WebGPU device, behind the `Backend` interface."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -84,6 +84,9 @@ class WebGpuBackend(DrivenBackend):
             self._device.require_usable()
             refuse_destroyed([buffer])
             self._transfers.download(buffer, offset, into)
+
+    def start_read(self, buffer: Owned, offset: int, into: Bytes) -> Callable[[], None]:
+        return lambda: self.read(buffer, offset, into)
 
     def pinned_buffer(self, nbytes: int) -> Bytes:
         return np.empty(nbytes, np.uint8)
