@@ -214,11 +214,12 @@ def writer_of(path, name, keys):
     return writer
 
 
-def write_family(path, case, keys):
-    """A case is an architecture, and then "fused" if its tensors are."""
+def write_family(path, case, keys, more=None):
+    """A case is an architecture, and then "fused" if its tensors are. `more` has shapes."""
     name, *fused = case.split()
     rng, writer = np.random.default_rng(0), writer_of(path, name, SMALL | keys)
-    for tensor, shape in shapes_of(name, SMALL | keys, VOCABULARY, bool(fused)).items():
+    shapes = shapes_of(name, SMALL | keys, VOCABULARY, bool(fused)) | (more or {})
+    for tensor, shape in shapes.items():
         values = rng.normal(0, shape[-1] ** -0.5, shape)
         if "rope" in tensor:
             values = rng.uniform(1, 8, shape)

@@ -175,18 +175,17 @@ class Reference:
     def experts(self, x, block, routed_by):
         def product(x, name, expert):
             y = x @ self.values(f"{block}ffn_{name}_exps.weight", expert).T
+            y *= self.optional(f"{block}ffn_{name}_exps.scale", 1, expert)
             return y + self.optional(f"{block}ffn_{name}_exps.bias", 0, expert)
 
         logits = self.linear(routed_by, f"{block}ffn_gate_inp")
         chosen = np.argsort(-logits)[..., : self.keys["expert_used_count"]]
         shares, y = softmax(np.take_along_axis(logits, chosen, -1)), np.zeros_like(x)
-        scales = self.optional(f"{block}ffn_down_exps.scale", np.ones(logits.shape[-1]))
         names = ["gate", "up"] if self.has(f"{block}ffn_gate_exps") else ["gate_up"]
         for expert in np.unique(chosen):
             own = (chosen == expert).any(-1)
             hidden = self.gate(np.concatenate([product(x[own], it, expert) for it in names], -1))
-            weights = shares[chosen == expert][:, None] * scales[expert]
-            y[own] += weights * product(hidden, "down", expert)
+            y[own] += shares[chosen == expert][:, None] * product(hidden, "down", expert)
         if self.has(f"{block}ffn_gate_inp_shexp"):
             share = sigmoid(x @ self.values(f"{block}ffn_gate_inp_shexp.weight").reshape(-1, 1))
             y += share * self.dense(x, block, "_shexp")

@@ -58,6 +58,16 @@ def test_longrope_takes_its_short_factors_in_a_short_context(tmp_path):
     assert worst_error(found, Reference(path).logits(ids)) > 10 * BOUND
 
 
+@pytest.mark.parametrize(
+    ("case", "stacks"), [("qwen3moe", ["gate", "down"]), ("gpt-oss", ["gate", "up", "down"])]
+)
+def test_a_scale_for_each_expert(tmp_path, case, stacks):
+    """As NVFP4 files have. It comes before any bias."""
+    scales = {f"blk.0.ffn_{it}_exps.scale": (EXPERTS["expert_count"],) for it in stacks}
+    path, ids = write_family(tmp_path / "m.gguf", case, CASES[case] | ONE, scales), tokens(3)
+    assert worst_error(load(path, "sim:minimal").logits(ids), Reference(path).logits(ids)) < BOUND
+
+
 def vector(size, mean=0.0):
     return np.random.default_rng(size).normal(mean, 0.3, size).astype(np.float32)
 

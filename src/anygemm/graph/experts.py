@@ -24,6 +24,7 @@ _CLAMP, _SHARPNESS = 7.0, 1.702  # of gpt-oss's activation
 class Stack(NamedTuple):
     weight: Weight  # [experts, N, K]
     bias: Array | None = None  # [experts, N]
+    scale: Array | None = None  # before the bias: [experts, 1], or for gate and up [experts, N]
 
 
 def routed_feed_forward(
@@ -53,21 +54,33 @@ def routed_feed_forward(
     both = Placed.fresh(source.storage.dtype, (*pairs, 2 * hidden))
     halves = [both.viewed(both.view.split(2, 2).indexed((..., i, slice(None)))) for i in range(2)]
     given = {"x": source, "ids": ids, **({"norm": norm} if norm else {})}
+    chosen, results = Lazy(pairs, I32, Read(ids)), list[Value]()
     for stack, y in zip(gate_up, halves if len(gate_up) > 1 else [both], strict=True):
-        _product(g, stack, prologue, given | routing | {"y": y})
+        bare = stack if stack.scale is None else Stack(stack.weight)
+        result: Value = _product(g, bare, prologue, given | routing | {"y": y})
+        if stack.scale is not None:
+            result = g.multiply(result, g.take(stack.scale, chosen, 0))
+            result = result if stack.bias is None else g.add(result, g.take(stack.bias, chosen, 0))
+        results += (
+            g.slice(result, 2, slice(at, at + hidden)) for at in range(0, y.view.shape[2], hidden)
+        )
         routing = {}
 
     given = {"ids": ids, "shares": shares}
     given["y"] = Placed.fresh(both.storage.dtype, (x.shape[0], down.weight.shape[-2]))
     if residual is not None:
         given["residual"] = g.place(residual)
-    if activation != "clamped_swiglu":
+    if activation != "clamped_swiglu" and all(it.scale is None for it in (*gate_up, down)):
         return _product(g, down, Glu(activation, hidden), given | {"x": halves[0]})
-    gate, up = (Lazy(it.view.shape, F32, Read(it)) for it in halves)
-    return _product(g, down, None, given | {"x": g.place(_clamped_swiglu(g, gate, up))})
+    gated = _gated(g, activation, *results)
+    if down.scale is not None:
+        gated = g.multiply(gated, g.take(down.scale, chosen, 0))
+    return _product(g, down, None, given | {"x": g.place(gated)})
 
 
-def _clamped_swiglu(g: Builder, gate: Value, up: Value) -> Lazy:
+def _gated(g: Builder, activation: str, gate: Value, up: Value) -> Value:
+    if activation != "clamped_swiglu":
+        return g.multiply(g.elementwise(activation, gate), up)
     clamp, sharpness, one = (np.array(it, F32) for it in (_CLAMP, _SHARPNESS, 1))
     gate = g.elementwise("minimum", gate, clamp)
     up = g.elementwise("maximum", g.elementwise("minimum", up, clamp), np.array(-clamp))

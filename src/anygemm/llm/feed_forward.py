@@ -41,13 +41,13 @@ def routed(
         residual = layer.g.add(residual, layer.scaled(_shared_expert(layer, x), times))
     gate_up = layer.stacks({"ffn_gate_exps": hidden, "ffn_up_exps": hidden}, width, experts)
     (down,) = layer.stacks({"ffn_down_exps": width}, hidden, experts)
-    scales = None
-    if layer.has("ffn_down_exps.scale") and down.bias is None:  # it would scale a bias too
+    firsts, last = [Stack(*it) for it in gate_up], Stack(down.weight, down.bias)
+    scales = layer.filled(times, experts) if times != 1 else None
+    if down.scale is not None and down.bias is None:  # in the shares it is free, but reaches a bias
         scales = layer.vector("ffn_down_exps.scale", experts, times=times)
-    elif times != 1:
-        scales = layer.filled(times, experts)
+    elif down.scale is not None:
+        last = last._replace(scale=layer.vector("ffn_down_exps.scale", experts, 1))
     layer.g.label = "experts"
-    *firsts, last = (Stack(it.weight, it.bias) for it in (*gate_up, down))
     return routed_feed_forward(layer.g, x, logits, used, firsts, last, activation, scales, residual)
 
 

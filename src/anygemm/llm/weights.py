@@ -126,14 +126,14 @@ class Source(ABC):
                     piece[:] = self._values(name, own or piece.shape)
             return self._keep(np.concatenate(pieces, axis=-1))
 
-        biases, scales = [], []
+        biases, scales, each = [], [], stack or (1,)
         for name, _ in parts:
             self.ignore(f"{name}.input_scale")  # for hardware that quantises x too
             bias, scale = (self.tensors.get(f"{name}.{it}") for it in ("bias", "scale"))
             biases.append(bias.name if bias else "")
             # A longer scale is not the matrix's, and the model's function must ask for it.
-            scales.append(scale.name if scale and scale.shape == (1,) and not stack else "")
-        return Joined(weight, beside(biases, 0), beside(scales, 1, (1,)))
+            scales.append(scale.name if scale and scale.shape == each else "")
+        return Joined(weight, beside(biases, 0), beside(scales, 1, (*stack, 1)))
 
 
 class _StandIn(NamedTuple):
