@@ -46,8 +46,13 @@ class Shape(NamedTuple):
         layers = keys["block_count"] = layers or (self.fewest if tiny else keys["block_count"])
         keys["attention.value_length"] = keys["attention.key_length"]
         if self.architecture == "gemma4":
-            keys["attention.sliding_window_pattern"] = [i % 6 < 5 for i in range(layers)]
-            keys["attention.shared_kv_layers"] = layers - 6 * (2 * layers // 21)
+            # The fewest end with a sliding and a global layer that share the caches before them.
+            is_whole = layers > self.fewest
+            slides = [i % 6 < 5 and (is_whole or i != 3) for i in range(layers)]
+            keys["attention.sliding_window_pattern"] = slides
+            keys["attention.shared_kv_layers"] = layers - (
+                6 * (2 * layers // 21) if is_whole else 4
+            )
         usual = {"context_length": 40960, "attention.layer_norm_rms_epsilon": 1e-6}
         return usual | {"rope.freq_base": 1e6} | keys
 
@@ -79,7 +84,7 @@ SHAPES = {
     "gemma4-e4b": Shape(
         "gemma4",
         (42, 2560, 10240, 8, 2, 512, 262144),
-        12,
+        6,
         {
             "attention.sliding_window": 512,
             "attention.key_length_swa": 256,

@@ -11,6 +11,7 @@ from anygemm.core.ops.matmul import (
     Dense,
     DenseMatmul,
     Glu,
+    PostNorm,
     QuantizedMatmul,
     RmsNorm,
     Strided,
@@ -113,6 +114,49 @@ def test_other_devices(device, kernel, prologue):
 def test_values_beyond_f16_stay_finite(kernel, prologue):
     both = np.array([[40000.0], [1e9], [0.0], [1e-12]]) * np.ones(512)
     check("sim:nvidia", kernel, prologue, None, m=4, k=256, both=both)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "m", "has_norm", "has_gain", "passes"),
+    [
+        ("one_pass", 1, True, True, ["one_pass"]),
+        ("one_pass", 1, False, False, ["one_pass"]),
+        ("few_rows", 3, True, False, ["prepare", "few_rows"]),
+        ("direct", 3, False, True, ["prepare", "direct"]),
+        ("matvec", 3, True, True, ["rows", "matvec"]),
+    ],
+)
+def test_a_post_norm_joins_the_stream_and_writes_it(kernel, m, has_norm, has_gain, passes):
+    n, k, device = 36, 768, "sim:nvidia"
+    sample, engine = Sample.random("Q4_K", n, k), ag.device(device)._engine()
+    given = {
+        "x": gaussian(m, k) * np.arange(1, m + 1, dtype=np.float32)[:, None],
+        "stream": gaussian(m, k, seed=2),
+        "post_norm": gaussian(k, seed=3),
+        "norm": gaussian(k, seed=4),
+        "gain": np.float32([0.75]),
+        "joined": np.full((m, k), np.nan, np.float32),
+        "y": np.full((m, n), np.nan, np.float32),
+    }
+    w = sample.on(device)
+    op = QuantizedMatmul(
+        m,
+        w._stored,
+        Strided("f32", 0, k, 1),
+        Strided("f32", 0, n, 1),
+        kernel=kernel,
+        prologue=RmsNorm(EPSILON) if has_norm else None,
+        post_norm=PostNorm(EPSILON, has_gain),
+    )
+    tensors, plan = {name: ag.asarray(it, device) for name, it in given.items()}, engine.plan(op)
+    engine.run(op, {name: it._memory for name, it in tensors.items()} | w._slabs[()])
+    joined = given["stream"] + after("norm", np.tile(given["x"], 2), given["post_norm"])
+    joined *= 0.75 if has_gain else 1
+    x = after(has_norm and "norm", np.tile(joined, 2), given["norm"])
+    np.testing.assert_allclose(tensors["joined"].numpy(), joined, atol=1e-5)
+    oracle.assert_close(tensors["y"].numpy(), x, sample.values, "f16")
+    assert names(plan)[:2] == passes
+    assert verification.fault(engine, plan) is None
 
 
 def test_a_bias_and_a_residual_are_refused_on_four_bindings():

@@ -1,13 +1,23 @@
 """A model's logits in float64, from the file as the `gguf` package reads and decodes it."""
 
 import math
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import gguf
 import numpy as np
 
-_ROWS_AT_ONCE = 8192
-_QUERIES_AT_ONCE = 64  # all the scores of a long prompt would take tens of GB
+_WEIGHTS_AT_ONCE = 1 << 19  # decoding them stays in a core's cache
+_QUERIES_AT_ONCE = 32  # all the scores of a long prompt would take tens of GB
 _ADJACENT = ("llama", "granite", "granitemoe", "mistral3")
+
+
+def on_all_cores(work, items):
+    """Decoding a real model's weights takes far longer than multiplying them."""
+    if len(items) == 1:
+        return [work(items[0])]
+    with ThreadPoolExecutor(min(os.cpu_count(), 16)) as pool:
+        return list(pool.map(work, items))
 
 
 def sigmoid(x):
@@ -55,8 +65,9 @@ class Reference:
         return self.values(name, rows) if name in self.tensors else absent
 
     def linear(self, x, name):
-        tops = range(0, len(self.tensors[f"{name}.weight"].data), _ROWS_AT_ONCE)
-        parts = [x @ self.values(f"{name}.weight", np.s_[at : at + _ROWS_AT_ONCE]).T for at in tops]
+        rows, weight = _WEIGHTS_AT_ONCE // x.shape[-1], f"{name}.weight"
+        tops = range(0, len(self.tensors[weight].data), rows)
+        parts = on_all_cores(lambda at: x @ self.values(weight, np.s_[at : at + rows]).T, tops)
         scale = self.optional(f"{name}.scale", [1])  # a longer one is Gemma 4's, for a norm
         y = np.concatenate(parts, axis=-1) * (scale if len(scale) == 1 else 1)
         return y + self.optional(f"{name}.bias", 0)
@@ -182,10 +193,14 @@ class Reference:
         chosen = np.argsort(-logits)[..., : self.keys["expert_used_count"]]
         shares, y = softmax(np.take_along_axis(logits, chosen, -1)), np.zeros_like(x)
         names = ["gate", "up"] if self.has(f"{block}ffn_gate_exps") else ["gate_up"]
-        for expert in np.unique(chosen):
+
+        def weighted(expert):
             own = (chosen == expert).any(-1)
             hidden = self.gate(np.concatenate([product(x[own], it, expert) for it in names], -1))
-            y[own] += shares[chosen == expert][:, None] * product(hidden, "down", expert)
+            return own, shares[chosen == expert][:, None] * product(hidden, "down", expert)
+
+        for own, part in on_all_cores(weighted, np.unique(chosen)):
+            y[own] += part
         if self.has(f"{block}ffn_gate_inp_shexp"):
             share = sigmoid(x @ self.values(f"{block}ffn_gate_inp_shexp.weight").reshape(-1, 1))
             y += share * self.dense(x, block, "_shexp")
@@ -262,16 +277,19 @@ class Reference:
 
 def _attend(q, k, v, window, sinks, is_causal):
     """All are [..., position, head, size]. A sink is one more score, which has no value."""
-    heads, count, parts = q.shape[-2], q.shape[-3], []
+    heads, count = q.shape[-2], q.shape[-3]
     q, k, v = (np.repeat(it, heads // it.shape[-2], -2).swapaxes(-2, -3) for it in (q, k, v))
-    for first in range(0, count, _QUERIES_AT_ONCE):
+
+    def mixed(first):
         own = np.arange(count)[first : first + _QUERIES_AT_ONCE]
         stop = own[-1] + 1 if is_causal else count
         scores, ages = q[..., own, :] @ k[..., :stop, :].mT, own[:, None] - np.arange(stop)
         if is_causal:
             scores[..., (ages < 0) | (ages >= (window or count))] = -np.inf
         sunk = np.broadcast_to(sinks[:, None, None], (*scores.shape[:-1], 1))
-        parts.append(softmax(np.concatenate([scores, sunk], -1))[..., :-1] @ v[..., :stop, :])
+        return softmax(np.concatenate([scores, sunk], -1))[..., :-1] @ v[..., :stop, :]
+
+    parts = on_all_cores(mixed, range(0, count, _QUERIES_AT_ONCE))
     return np.concatenate(parts, -2).swapaxes(-2, -3)
 
 

@@ -44,11 +44,12 @@ def test_a_prompt_and_then_a_step_of_two_sequences(tmp_path, case, device):
     assert worst_error(network.step(ids[at], *at), want[at]) < BOUND
 
 
-def test_a_gemma_4_layer_is_ten_dispatches(tmp_path):
-    network = load(write_family(tmp_path / "m.gguf", "gemma4", CASES["gemma4"]), "sim:nvidia")
+@pytest.mark.parametrize(("device", "count"), [("sim:nvidia", 7), ("sim:apple", 10)])
+def test_with_fragments_post_norms_join_the_next_product(tmp_path, device, count):
+    network = load(write_family(tmp_path / "m.gguf", "gemma4", CASES["gemma4"]), device)
     steps = network._built(PassShape(1, 0, 1, 128), 0)
     labels = [it.labels[0] for it in steps[0].steps({"logits": steps[1]})]
-    assert len(labels) == 5 + 4 * 10 + 2, labels
+    assert len(labels) == 5 + 4 * count + 2, labels
 
 
 def test_longrope_takes_its_short_factors_in_a_short_context(tmp_path):

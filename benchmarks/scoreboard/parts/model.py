@@ -5,10 +5,12 @@ kind. The passes of each test are checked against float64 on the second, as the 
 """
 
 import hashlib
+import multiprocessing
+import os
 import resource
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from math import ceil
 from pathlib import Path
@@ -34,11 +36,16 @@ MOST_ERROR, MOST_INT8_ERROR = 5e-3, 5e-2  # five times the bounds of a product
 def files(options: Options, model: str) -> list[Path]:
     """Written if they are not there."""
     shape, name = random_weights.SHAPES[model], f"{model}{'-tiny' * options.tiny}-Q4_K_M"
-    stems = {name: None, f"{name}-{shape.fewest}-layers": shape.fewest}
-    for stem, layers in stems.items():
+
+    def written(stem: str, layers: int | None) -> Path:
         if not (path := options.inputs / f"{stem}.gguf").exists():
             random_weights.write(path, shape.architecture, shape.keys(layers, options.tiny))
-    return [options.inputs / f"{stem}.gguf" for stem in stems]
+        return path
+
+    with ThreadPoolExecutor() as pool:
+        return list(
+            pool.map(written, (name, f"{name}-{shape.fewest}-layers"), (None, shape.fewest))
+        )
 
 
 def measure(
@@ -113,7 +120,7 @@ def last_logits(network: Network, test: Test, ids: NDArray) -> NDArray[np.float3
 
 
 def exact_logits(model: Path, ids: NDArray, rows: set[int]) -> dict[int, NDArray]:
-    """They take minutes, so they are kept beside the model, named by its contents."""
+    """A long text's take minutes, so they are kept beside the model, named by its contents."""
     with model.open("rb") as file:
         path = model.with_name(f"{hashlib.file_digest(file, 'sha1').hexdigest()}.npz")
     known = {}
@@ -121,10 +128,17 @@ def exact_logits(model: Path, ids: NDArray, rows: set[int]) -> dict[int, NDArray
         with np.load(path) as kept:
             known = dict(kept)
     if missing := sorted(row for row in rows if str(row) not in known):
-        logits = Reference(model).logits(ids[: missing[-1] + 1], missing).astype(np.float32)
+        # In another process, whose threads each multiply alone and do not wait for our tracing.
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            logits = pool.submit(_reference_logits, model, ids[: missing[-1] + 1], missing).result()
         known |= zip(map(str, missing), logits, strict=True)
         np.savez(path, **known)
     return {row: known[str(row)].astype(np.float64) for row in rows}
+
+
+def _reference_logits(model: Path, ids: NDArray, rows: list[int]) -> NDArray[np.float32]:
+    return Reference(model).logits(ids, rows).astype(np.float32)
 
 
 class NewPasses:
@@ -200,5 +214,8 @@ PARTS = (
     Part(
         "model", partial(measure, "qwen3-8b", 4), table, partial(headline, WORK, "llama.cpp Vulkan")
     ),
-    *(Part(it, partial(measure, it, 3), table) for it in list(random_weights.SHAPES)[1:]),
+    *(
+        Part(it, partial(measure, it, 3, rates_alone=True), rates_table)
+        for it in list(random_weights.SHAPES)[1:]
+    ),
 )

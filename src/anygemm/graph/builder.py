@@ -111,7 +111,8 @@ class Builder:
     ) -> tuple[list[list[Step]], dict[str, Placed | Array]]:
         results = {name: self._output(name, value) for name, value in outputs.items()}
         kept = (it for it in results.values() if isinstance(it, Placed))
-        return fusion.in_waves(fusion.live(self._steps, kept)), results
+        waves = fusion.in_waves(fusion.live(self._steps, kept))
+        return fusion.with_post_norms(waves, self.caps), results
 
     def _output(self, name: str, value: Value) -> Placed | Array:
         """In the model's type, and contiguous so that just its bytes are fetched."""

@@ -4,7 +4,7 @@ A merged step is a new one. The steps that it replaces stay for any other reader
 them if there is none, so no merge can change a value.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,11 +13,12 @@ from anygemm.core.caps import Caps
 from anygemm.core.functions import ACTIVATIONS
 from anygemm.core.op import F16, F32, DType, Shape
 from anygemm.core.ops.elementwise import RESULT
-from anygemm.core.ops.matmul import Glu, RmsNorm
+from anygemm.core.ops.matmul import Glu, PostNorm, RmsNorm
 from anygemm.core.terms import Call, Number, Read, Term, parts, sources
 from anygemm.core.views import View
-from anygemm.graph.steps import LinearStep, MatmulStep, ProductStep, RowsStep, as_matrix
+from anygemm.graph.steps import Joining, LinearStep, MatmulStep, ProductStep, RowsStep, as_matrix
 from anygemm.graph.values import Lazy, Placed, Step, Storage, fits_f16, with_views
+from anygemm.planner.devices import builds_fragments
 from anygemm.planner.elementwise import most_inputs
 
 _MOST_PARTS_AFTER_ROWS = 16
@@ -121,6 +122,63 @@ def in_waves(steps: Sequence[Step]) -> list[list[Step]]:
         else:
             waves.append([step])
     return waves
+
+
+def with_post_norms(waves: Sequence[list[Step]], caps: Caps) -> list[list[Step]]:
+    """A normed branch that joins the stream goes into the products that read the sum next.
+
+    The first of them writes the sum for its other readers.
+    """
+    merged: list[list[Step]] = []
+    for wave in waves:
+        products = [
+            it for it in wave if isinstance(it, LinearStep) and type(it.prologue) is not Glu
+        ]
+        rows = merged[-1][0] if merged and len(products) == len(wave) else None
+        if (
+            isinstance(rows, RowsStep)
+            and builds_fragments(caps)
+            and all([*_reading(it, rows.out.root)] == [rows.out] == [it.x] for it in products)
+            and (found := _post_norm(rows))
+        ):
+            x, joining = found
+            spares = (Placed.fresh(F32, x.view.shape) for _ in products[1:])
+            merged[-1] = [
+                replace(it, x=x, joining=joining._replace(joined=joined))
+                for it, joined in zip(products, (rows.out, *spares), strict=True)
+            ]
+        else:
+            merged.append(wave)
+    return merged
+
+
+def _reading(step: Step, root: Storage) -> Iterator[Placed]:
+    return (it for it in step.reads() if it.root is root)
+
+
+def _post_norm(step: RowsStep) -> tuple[Placed, Joining] | None:
+    """The branch and how it joins, if the step does that and all lies as a product needs."""
+    after, inputs = step.after, dict[str, Placed]()
+    match after:
+        case Call("multiply", (Call("add") as joined, Read(gain))):
+            after, inputs["gain"] = joined, gain
+    match step.how, step.before, after:
+        case "rms", Read(x), Call(
+            "add", (Read(stream), Call("multiply", (Read(row), Read(weight))))
+        ):
+            inputs |= {"stream": stream, "post_norm": weight}
+        case _:
+            return None
+    shape = step.out.view.shape
+    is_plain = row == RESULT and all(isinstance(it, Placed) for it in inputs.values())
+    if not is_plain or len(shape) != 2 or step.axis != 1:
+        return None
+    views = {"post_norm": View(shape, (0, 1)), "gain": View(shape, (0, 0))}
+    for name, it in (*inputs.items(), ("x", x), ("joined", step.out)):
+        (view, dtype), wanted = it.spec, views.get(name) or View.contiguous(shape)
+        if (view.broadcast(shape), dtype) != (wanted.broadcast(shape), F32):
+            return None
+    return x, Joining(PostNorm(step.epsilon, "gain" in inputs), inputs, step.out)
 
 
 def _after_rows(

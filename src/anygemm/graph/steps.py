@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from math import prod
+from typing import NamedTuple
 
 from anygemm.core.caps import Caps
 from anygemm.core.op import F32, Op, Stored, TensorSpec
 from anygemm.core.ops.elementwise import RESULT, Elementwise, Gather, Pool, RowKind, Rowwise, Slide
-from anygemm.core.ops.matmul import Glu, Matmul, RmsNorm
+from anygemm.core.ops.matmul import Glu, Matmul, PostNorm, RmsNorm
 from anygemm.core.terms import Read, Term, sources, with_sources
 from anygemm.core.views import View
 from anygemm.formats import FORMATS
@@ -165,6 +166,14 @@ class ProductStep(Step):
         return Epilogue(self.activation, residual, self.residual_first and bool(self.activation))
 
 
+class Joining(NamedTuple):
+    """A post-norm, with its further inputs by name, and where it writes."""
+
+    post_norm: PostNorm
+    inputs: Named
+    joined: Placed
+
+
 @dataclass(eq=False)
 class LinearStep(ProductStep):
     """A matrix of tokens by a stored weight. `out` may have the tokens on several axes."""
@@ -176,10 +185,15 @@ class LinearStep(ProductStep):
     norm: Placed | None = None
     precision: str | None = None
     residual_multiplies: bool = False
+    joining: Joining | None = None
 
     @property
     def named(self) -> dict[str, Placed]:
-        return super().named | ({"norm": self.norm} if self.norm else {})
+        named = super().named | ({"norm": self.norm} if self.norm else {})
+        return {**named, **self.joining.inputs} if self.joining else named
+
+    def writes(self) -> list[Placed]:
+        return [self.out, self.joining.joined] if self.joining else [self.out]
 
     def jobs(self, caps: Caps) -> Iterator[Job]:
         given = self.x.spec, stored_of(self.weight), self._bias, _as_matrix(self.out.spec)
@@ -188,7 +202,13 @@ class LinearStep(ProductStep):
             epilogue = epilogue._replace(residual=_as_matrix(epilogue.residual))
         op = _linear_op(*given, self.prologue, epilogue, self.precision)
         op = op._replace(residual_multiplies=True) if self.residual_multiplies else op
-        yield Job(op, {**self.named, "y": self.out}, self.weight)
+        operands = {**self.named, "y": self.out}
+        if self.joining:
+            op, operands["joined"] = (
+                op._replace(post_norm=self.joining.post_norm),
+                self.joining.joined,
+            )
+        yield Job(op, operands, self.weight)
 
 
 def as_matrix(view: View) -> View | None:

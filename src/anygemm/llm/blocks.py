@@ -8,8 +8,9 @@ import numpy as np
 
 from anygemm.core.op import F32, I32, Array
 from anygemm.core.ops.attention import PassShape
+from anygemm.core.terms import Read
 from anygemm.graph.builder import Builder
-from anygemm.graph.values import Value
+from anygemm.graph.values import Lazy, Value
 from anygemm.llm.architecture import Keys
 from anygemm.llm.kv_cache import Layer
 from anygemm.llm.weights import Joined, Part, Source
@@ -101,10 +102,9 @@ class Blocks:
             return array
         return self.weights.constant((tensor, times), shape, lambda: array * times)
 
-    def scalar(self, name: str, size: int) -> Array:
-        """Repeated, since one number would be a constant of the shader, and each layer's differ."""
-        number = self.vector(name, 1)
-        return self.weights.constant(self._tensor(name), (size,), lambda: number.repeat(size))
+    def scalar(self, name: str) -> Value:
+        """In memory, since each layer's differs and a constant would make a shader of each."""
+        return Lazy((1,), F32, Read(self.g.place(self.vector(name, 1))))
 
     def filled(self, number: float, size: int) -> Array:
         return self.weights.constant((number, size), (size,), lambda: np.full(size, number))

@@ -45,7 +45,7 @@ def _twin(plan: Plan[Any], caps: Caps) -> Plan[Any]:
     twin = plan_choice(op.miniature(plan.chosen), caps, choice, "a self-test", {})
     if isinstance(op, QuantizedMatmul) and op.prologue and main_shader(twin) != main_shader(plan):
         # At full size its prologue is a pass of its own, which leaves x as f32.
-        bare = op._replace(prologue=None, x=Strided("f32", 0, op.w.k, 1))
+        bare = op._replace(prologue=None, post_norm=None, x=Strided("f32", 0, op.w.k, 1))
         return _twin(replace(plan, problem=bare), caps)
     return twin
 

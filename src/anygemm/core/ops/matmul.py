@@ -1,5 +1,6 @@
 """A product, described without its data. Named tuples, since every call hashes one."""
 
+from collections.abc import Callable
 from math import prod, sqrt
 from typing import Any, Literal, NamedTuple, Self
 
@@ -133,6 +134,17 @@ class Glu(NamedTuple):
     up: int
 
 
+class PostNorm(NamedTuple):
+    """x is a branch that joins a stream: ("stream" + rms_norm(x, "post_norm")) × "gain".
+
+    That takes x's place, and is also the output "joined". Both lie as x does, in f32. The weight is
+    contiguous [K] and the gain one number, each at offset 0.
+    """
+
+    epsilon: float
+    has_gain: bool = False
+
+
 class Routing(NamedTuple):
     """Where the input "ids" lies: the i32 number of an expert for each token and slot."""
 
@@ -149,7 +161,7 @@ class Matmul(NamedTuple):
 
     A residual, also M × N, is added after the activation, or before it if `residual_first`. With
     `residual_multiplies` it is a factor of the activation. It may be y itself. A prologue changes x
-    before the product. Only its subclasses are ops.
+    before the product, and a post-norm before that. Only its subclasses are ops.
     """
 
     m: int
@@ -168,6 +180,7 @@ class Matmul(NamedTuple):
     prologue: RmsNorm | Glu | None = None
     residual_multiplies: bool = False
     experts: Routing | None = None
+    post_norm: PostNorm | None = None
 
     @property
     def inputs(self) -> dict[str, TensorSpec | Stored]:
@@ -177,8 +190,13 @@ class Matmul(NamedTuple):
             for name in ("x", "w", "bias", "residual")
             if getattr(self, name)
         }
+        weight = TensorSpec(View.contiguous((self.w.k,)), F32)
+        if self.post_norm:
+            inputs |= {"stream": self.spec("x"), "post_norm": weight}
+            if self.post_norm.has_gain:
+                inputs["gain"] = TensorSpec(View.contiguous((1,)), F32)
         if isinstance(self.prologue, RmsNorm):
-            inputs["norm"] = TensorSpec(View.contiguous((self.w.k,)), F32)
+            inputs["norm"] = weight
         elif self.prologue:
             (shape, strides, offset), dtype = self.spec("x")
             inputs["x"] = TensorSpec(View((2, *shape), (self.prologue.up, *strides), offset), dtype)
@@ -186,7 +204,7 @@ class Matmul(NamedTuple):
 
     @property
     def outputs(self) -> dict[str, TensorSpec]:
-        return {"y": self.spec("y")}
+        return {"y": self.spec("y")} | ({"joined": self.spec("x")} if self.post_norm else {})
 
     @property
     def work(self) -> int:
@@ -228,7 +246,7 @@ class Matmul(NamedTuple):
             beta=1.0,
         )
         for name, spec in {**small.inputs, **small.outputs}.items():
-            if isinstance(spec, TensorSpec) and name != "norm":
+            if isinstance(spec, TensorSpec) and name in ("x", "w", "y", "bias", "residual"):
                 small = small.placed(name, self._closed(name, spec.view))
         return small
 
@@ -247,15 +265,18 @@ class Matmul(NamedTuple):
         return {}
 
     def reference(self, arrays: Arrays) -> dict[str, Array]:
+        return {"y": self._y(arrays)} | ({"joined": self._x(arrays)} if self.post_norm else {})
+
+    def _y(self, arrays: Arrays) -> Array:
         x, w = self.factors(arrays)
-        y = self.alpha * x @ w.swapaxes(-1, -2) + self.beta * arrays.get("bias", 0.0)
+        y: Array = self.alpha * x @ w.swapaxes(-1, -2) + self.beta * arrays.get("bias", 0.0)
         residual = arrays.get("residual", 0.0)
         if not self.activation:
-            return {"y": y + residual}
-        activate = ACTIVATIONS[self.activation]
+            return y + residual
+        activate: Callable[[Array], Array] = ACTIVATIONS[self.activation]
         if self.residual_multiplies:
-            return {"y": activate(y) * residual}
-        return {"y": activate(y + residual) if self.residual_first else activate(y) + residual}
+            return activate(y) * residual
+        return activate(y + residual) if self.residual_first else activate(y) + residual
 
     def tolerance(self, arrays: Arrays, precision: Precision) -> Array:
         x, w = (np.linalg.norm(it, axis=-1) for it in self.factors(arrays))
@@ -266,11 +287,17 @@ class Matmul(NamedTuple):
         """The two matrices that are multiplied, each with K last."""
         return self._after_prologue(arrays), arrays["w"]
 
+    def _x(self, arrays: Arrays) -> Array:
+        if not self.post_norm:
+            return arrays["x"]
+        branch = _normed(arrays["x"], self.post_norm.epsilon) * arrays["post_norm"]
+        joined: Array = (arrays["stream"] + branch) * arrays.get("gain", 1.0)
+        return joined
+
     def _after_prologue(self, arrays: Arrays) -> Array:
-        x = arrays["x"]
+        x = self._x(arrays)
         if isinstance(self.prologue, RmsNorm):
-            square = np.square(x).sum(-1, keepdims=True) / max(self.w.k, 1)
-            x = x / np.sqrt(square + self.prologue.epsilon) * arrays["norm"]
+            x = _normed(x, self.prologue.epsilon) * arrays["norm"]
         elif self.prologue:
             x = ACTIVATIONS[self.prologue.activation](x[0]) * x[1]
         return x
@@ -384,6 +411,11 @@ class Convolution(DenseMatmul):
             return closed(view)
         *batch, channel, _, _ = View.contiguous(view.shape).strides  # its own axes are new
         return View(view.shape[:-1], (*batch, 0, channel), view.offset % GRAIN)
+
+
+def _normed(x: Array, epsilon: float) -> Array:
+    root: Array = np.sqrt(np.square(x).sum(-1, keepdims=True) / max(x.shape[-1], 1) + epsilon)
+    return x / root
 
 
 def shrunk_weight(w: Stored, rows: int) -> Stored:

@@ -127,6 +127,11 @@ class Kernel(MatmulConfig):
         """The further shared memory that it then needs for a norm."""
         return 0
 
+    @property
+    def post_norm_bytes(self) -> int | None:
+        """The same for a post-norm; None if neither it nor its pre-pass takes one."""
+        return None
+
     def sums_slots(self, slots: int) -> bool:
         """Whether its groups along K can take so many experts of one token in turn."""
         return False
@@ -173,6 +178,10 @@ class OnMatrixCores(MatmulConfig):
 class MatrixKernel(OnMatrixCores, Kernel):
     """A kernel for stored weights that scales both operands, row by row, into f16."""
 
+    @property
+    def post_norm_bytes(self) -> int | None:
+        return 0
+
     def order(self, format: Format) -> PreparedOrder:
         return PreparedOrder(format, self.block_m, self.lanes)
 
@@ -197,6 +206,8 @@ class Product:
         promised = self.kernel.shared_bytes
         if isinstance(self.kernel, Kernel):
             promised = self.kernel.shared_bytes_for(self.operands.packing.format)
-            promised += self.kernel.norm_bytes if self.operands.x and self.operands.x.norm else 0
+            if x := self.operands.x:
+                promised += self.kernel.norm_bytes if x.norm else 0
+                promised += (self.kernel.post_norm_bytes or 0) if x.post_norm else 0
         assert b.program.shared_bytes == promised
         return b.program

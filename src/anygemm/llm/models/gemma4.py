@@ -24,7 +24,7 @@ def forward(net: Blocks) -> Value:
             own = g.multiply(gate, g.slice(inputs, 1, layer.number))
             h = g.add(h, layer.rms_norm(layer.linear(own, "proj", width), "post_norm"))
         if layer.has("layer_output_scale"):
-            h = g.multiply(h, layer.scalar("layer_output_scale", width))
+            h = g.multiply(h, layer.scalar("layer_output_scale"))
     return net.rms_norm(h, "output_norm")
 
 

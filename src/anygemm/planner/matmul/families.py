@@ -22,8 +22,8 @@ from anygemm.planner.matmul.dense_schedule import (
     DenseSchedule,
     transposed_schedule,
 )
-from anygemm.planner.matmul.pre_pass import PrePassSchedule, Product
-from anygemm.planner.matmul.quantized_schedule import QuantizedSchedule
+from anygemm.planner.matmul.pre_pass import PostNormSchedule, PrePassSchedule, Product
+from anygemm.planner.matmul.quantized_schedule import QuantizedSchedule, input_of
 
 _PRECISIONS = get_args(Precision)  # tightest first
 _TAKE_SPLIT = ("split", "packed", "streamed")
@@ -84,6 +84,12 @@ class QuantizedProducts(_Products[QuantizedMatmul]):
 
     def schedule(self, op: QuantizedMatmul, caps: Caps, choice: Choice) -> Schedule:
         dense = isinstance(choice.kernel, Split)
+        if op.post_norm and not (
+            input_of(op).aligned and quantized_rules.takes_post_norm(op, caps, choice)
+        ):
+            return PostNormSchedule(
+                op, caps, self.schedule(op._replace(post_norm=None), caps, choice)
+            )
         if op.prologue and (dense or not quantized_rules.takes_prologue(op, caps, choice)):
             return PrePassSchedule(op, caps, "f32", lambda bare: self.schedule(bare, caps, choice))
         if dense:

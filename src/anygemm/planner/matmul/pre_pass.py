@@ -63,6 +63,27 @@ class PrePassSchedule:
         return moved(plan_rows(norm, self._caps), {**places, "x1": ("norm", 0)})
 
 
+class PostNormSchedule:
+    """The pass writes "joined", which the product without a post-norm then reads as its x."""
+
+    def __init__(self, op: Matmul, caps: Caps, product: Schedule) -> None:
+        self._op, self._caps, self._product = op, caps, product
+        self.splits, self.scratch_bytes = product.splits, product.scratch_bytes
+
+    def dispatches(self) -> Iterator[Dispatch]:
+        x, post_norm = self._op.spec("x"), self._op.post_norm
+        assert post_norm
+        weight, gain = (TensorSpec(View(x.view.shape, (0, step)), F32) for step in (1, 0))
+        joined = Call("add", (Read(1), Call("multiply", (Read(RESULT), Read(2)))))
+        read = {"x": x, "stream": x, "post_norm": weight}
+        if post_norm.has_gain:
+            read["gain"], joined = gain, Call("multiply", (joined, Read(3)))
+        rows = Rowwise(x, tuple(read.values()), "rms", Read(0), joined, post_norm.epsilon)
+        places = {f"x{number}": (name, 0) for number, name in enumerate(read)}
+        yield from moved(plan_rows(rows, self._caps), {**places, "y": ("joined", 0)})
+        yield from moved(self._product.dispatches(), {"x": ("joined", 0)})
+
+
 def moved(
     dispatches: Iterable[Dispatch], places: Mapping[str, tuple[str, int]]
 ) -> Iterator[Dispatch]:

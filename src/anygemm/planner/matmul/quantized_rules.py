@@ -197,6 +197,8 @@ def fragment_times(
         if isinstance(kernel, OnePass)
         else preparing(problem, caps)
     )
+    if problem.post_norm and kernel.post_norm_bytes is None:
+        before += preparing(problem, caps)
     return {
         splits: before + nanoseconds(problem, caps, kernel, cost, splits, k_tile, k_groups)
         for splits in FRAGMENT_KERNELS[kernel.name][2]
@@ -276,6 +278,19 @@ def takes_prologue(problem: QuantizedMatmul, caps: Caps, choice: Choice) -> bool
         return False
     # Only for the plain kernel do sizes decide; its check then does as the whole op does.
     return not kernel.is_plain or repeating(problem, caps, kernel) < preparing(problem, caps)
+
+
+def takes_post_norm(problem: QuantizedMatmul, caps: Caps, choice: Choice) -> bool:
+    """The same for a post-norm."""
+    kernel, format = choice.kernel, FORMATS[problem.w.format]
+    if not isinstance(kernel, Kernel) or kernel.post_norm_bytes is None:
+        return False
+    shared = kernel.shared_bytes_for(format) + kernel.norm_bytes + kernel.post_norm_bytes
+    return (
+        shared <= caps.max_shared_bytes
+        and len(problem.inputs) + len(problem.outputs) <= caps.max_bindings
+        and (not problem.prologue or takes_prologue(problem, caps, choice))
+    )
 
 
 def prepare_shader(x: Input, order: Order, k_tiles: int, caps: Caps) -> Prepare | PrepareSlices:

@@ -32,7 +32,10 @@ def input_of(problem: QuantizedMatmul) -> Input:
     aligned = lies_in_fours(x) and problem.w.k % FORMATS[problem.w.format].block == 0
     if isinstance(prologue, Glu):
         return Input(x.dtype, aligned and not prologue.up % 4, glu=prologue.activation)
-    return Input(x.dtype, aligned, norm=prologue is not None)
+    read = Input(x.dtype, aligned, norm=prologue is not None)
+    if problem.post_norm:
+        return replace(read, post_norm=True, gain=problem.post_norm.has_gain)
+    return read
 
 
 class QuantizedSchedule:
@@ -107,6 +110,10 @@ class QuantizedSchedule:
         at, prologue, k = self._problem.x, self._problem.prologue, self._problem.w.k
         x = window("x", at.part(tokens, range(k)), self._caps)
         buffers, params = {"x": x.extent}, dict(x.params)
+        if post_norm := self._problem.post_norm:
+            buffers |= {name: x.extent._replace(operand=name) for name in ("stream", "joined")}
+            buffers |= {"post_norm": Extent("post_norm", 0, 4 * k), "gain": Extent("gain", 0, 16)}
+            params["post_epsilon"] = int(np.float32(post_norm.epsilon).view(np.uint32))
         if isinstance(prologue, RmsNorm):
             buffers["norm"] = Extent("norm", 0, -(-k // 4) * 16)
             params["epsilon"] = int(np.float32(prologue.epsilon).view(np.uint32))

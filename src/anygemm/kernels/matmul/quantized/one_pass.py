@@ -77,6 +77,10 @@ class OnePass(MatrixKernel):
     def sums_slots(self, slots: int) -> bool:
         return self.block_m == 1 and self.k_groups % slots == 0
 
+    @property
+    def post_norm_bytes(self) -> int | None:
+        return 4 * self.subgroups if self.block_m == 1 else None
+
     def k_group(self, b: Builder) -> Value:
         return b.subgroup // self.row_groups
 
@@ -112,6 +116,7 @@ class OnePass(MatrixKernel):
         accumulators = _Accumulators(columns, row_tiles)
         residual = y.fetch_residual(first_token, first_row, self.block_m, self.block_n)
         norm = RunningNorm(b, x, self.block_m, self.k_groups) if x.has_norm else None
+        x.start_joining(x_row)
         with stream.each_k_tile() as k_tile:
             k_tile.fetch_all(together=bool(self.together))
             octets = columns.read(x, x_row, k_tile.index, norm)
@@ -138,6 +143,7 @@ class OnePass(MatrixKernel):
             token, row = first_token + at // self.block_n, first_row + at % self.block_n
             total = sum(others, partial[at])
             y.write(token, row, total * norm.scale(at // self.block_n) if norm else total, residual)
+        x.write_joined(x_row, (b.workgroup[1] | b.workgroup[2]).eq(0))
 
 
 class _Columns:

@@ -74,6 +74,7 @@ class Prepare:
                 values = values if scale is None else [value * scale for value in values]
                 prepared[order.at(token, k_tiles, *place(item))] = narrow_octet(values, factor)
 
+            x.start_joining(row)
             items = [b.invocation + i * threads for i in range(self.held)]
             squares = Var(typed(0.0, f32)) if x.has_norm else None
             held, rest = [read(item, squares) for item in items], b.invocation + self.held * threads
@@ -98,6 +99,7 @@ class Prepare:
                 write(item, read(item))
             with when(b.invocation.eq(0)):
                 prepared.view(u32)[b.param("x_scales") + token * order.parts + part] = exponent
+            x.write_joined(row, b.workgroup[1].eq(0))
         return b.program
 
     def _over_workgroup(
