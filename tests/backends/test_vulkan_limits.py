@@ -1,4 +1,4 @@
-"""The Vulkan back end when memory runs out, the device is lost or the user interrupts."""
+"""The Vulkan back end when memory runs out or the device is lost."""
 
 import pytest
 
@@ -78,22 +78,6 @@ class TestFailures:
         bench.watch("vkGetSemaphoreCounterValue", jump)
         with pytest.raises(DeviceLostError):
             bench.word(bench.filled(1))
-
-    @pytest.mark.parametrize("name", ["vkEndCommandBuffer", "vkQueueSubmit", "vkWaitSemaphores"])
-    def test_an_interrupt_loses_no_work(self, bench, name):
-        command = getattr(bench.calls, name)
-
-        def interrupted(*args):
-            setattr(bench.calls, name, command)
-            command(*args)
-            raise KeyboardInterrupt
-
-        a, b = bench.filled(1), bench.filled(0)
-        bench.backend.run([bench.launch(a, b)])
-        setattr(bench.calls, name, interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            bench.backend.synchronize()
-        assert bench.word(b) == 4
 
     def test_a_closed_device_refuses_work(self, bench):
         buffer = bench.filled(1)

@@ -7,7 +7,7 @@ import pytest
 
 import anygemm as ag
 from anygemm.backends import mappings
-from anygemm.runtime import engine
+from anygemm.runtime import plans
 
 
 @pytest.mark.parametrize("name", ["vulkan", "webgpu"])
@@ -17,7 +17,7 @@ def test_too_many_dispatches_are_a_memory_error_and_work_goes_on(name, monkeypat
         pytest.skip("only a software driver on Linux has this limit")
     device.close()
     monkeypatch.setattr(mappings, "_BETWEEN_COUNTS", 128)
-    monkeypatch.setattr(engine, "_CACHE_ENTRIES", 8)
+    monkeypatch.setattr(plans, "_CACHE_ENTRIES", 8)
     x = ag.asarray(np.ones((2, 2), np.float32), device)
     assert ((x @ x).numpy() == 2).all() and ((-x).numpy() == -1).all()
     monkeypatch.setattr(mappings, "_RESERVE", mappings.free_mappings() - 1000)

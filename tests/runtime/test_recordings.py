@@ -8,7 +8,7 @@ import pytest
 
 import anygemm as ag
 from anygemm.core.errors import ArgumentError, DeviceError
-from anygemm.runtime import engine
+from anygemm.runtime import plans
 from tests import oracle
 from tests.oracle import Sample, assert_close, gaussian
 
@@ -91,12 +91,12 @@ def test_a_repeated_call_plans_and_binds_nothing(monkeypatch):
     device = oracle.simulated("nvidia")
     w, x = SAMPLE.on(device), ag.asarray(X, device)
     first = ag.linear(x, w).numpy()
-    monkeypatch.delattr(engine.Engine, "sound_plan")
+    monkeypatch.delattr(plans.Plans, "sound_plan")
     np.testing.assert_array_equal(ag.linear(x, w).numpy(), first)
 
 
 def test_caches_are_bounded(monkeypatch):
-    monkeypatch.setattr(engine, "_CACHE_ENTRIES", 3)
+    monkeypatch.setattr(plans, "_CACHE_ENTRIES", 3)
     device = oracle.simulated("minimal")
     for m in [1, 2, 3, 4, 5, 1]:
         oracle.check(gaussian(m, 32), SAMPLE, device)

@@ -8,6 +8,7 @@ from math import prod
 import numpy as np
 
 from anygemm.core.caps import Caps
+from anygemm.core.interrupts import safe_point
 from anygemm.core.op import F16, F32, I32, I64, Array, DType, Op, Shape, TensorSpec
 from anygemm.core.ops.elementwise import PLACES, SCANS, RowKind
 from anygemm.core.terms import Call, Number, Read, Term, parts, sources
@@ -141,6 +142,7 @@ class Builder:
 
     def emit(self, step: Step, dtype: DType, labels: Sequence[str] = ()) -> Lazy:
         """Append a step, and return what it writes."""
+        safe_point()
         step.labels = list(dict.fromkeys([*step.labels, *labels, self.label]))
         if prod(step.out.view.shape):
             self._steps.append(step)

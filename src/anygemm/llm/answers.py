@@ -114,7 +114,8 @@ class Answer(Generator[str, None, None]):
         """Its place is free from the next pass on."""
         self._is_closed = self._request.is_cancelled = True
 
-    __del__ = close
+    def __del__(self) -> None:
+        self.close()
 
     def _piece(self) -> str | None:
         """What the next token or the end adds, or None if neither has come."""

@@ -20,6 +20,7 @@ from typing import NamedTuple
 from numpy.typing import ArrayLike
 
 from anygemm.core.errors import ArgumentError, SizeError
+from anygemm.core.interrupts import safe_point
 from anygemm.core.op import Array
 from anygemm.core.ops.attention import PAGE
 from anygemm.core.ops.sample import Draw
@@ -97,6 +98,7 @@ class Scheduler:
 
         An error goes to the requests that were in the pass.
         """
+        safe_point()
         with self._lock:
             network, started, self._ahead = self.network, self._ahead, None
             while works := started.works if started else self._plan():

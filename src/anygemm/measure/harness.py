@@ -19,8 +19,9 @@ from anygemm.formats import FORMATS
 from anygemm.measure.oracle import Oracle
 from anygemm.measure.timing import TICK, is_gpu
 from anygemm.measure.workloads import Matrix, copy_count, random_matrix
+from anygemm.runtime.captures import Capture
 from anygemm.runtime.device import Device
-from anygemm.runtime.engine import Capture, Engine
+from anygemm.runtime.engine import Engine
 from anygemm.runtime.internals import engine_of, slabs_of
 from anygemm.runtime.pool import Allocation
 from anygemm.runtime.self_test import random_buffer

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from anygemm.core.errors import ArgumentError
+from anygemm.core.interrupts import safe_point
 from anygemm.core.op import F16, F32, I32, I64, Array, DType, Shape, TensorSpec
 from anygemm.core.terms import Call, Number, Read, Term
 from anygemm.graph.builder import Builder
@@ -99,6 +100,7 @@ class _Tracer:
         for node in needed(undecided, self.outputs):
             if _is_if(node) or _to_read(node, values):
                 return node
+            safe_point()
             results = _traced(g, node, values, budget, self.outputs)
             for name, value in zip(node.outputs, results, strict=False):
                 if isinstance(value, Lazy) and readers[name] > 1:

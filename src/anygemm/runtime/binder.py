@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
 
 from anygemm.backends.base import Backend, Binding, Bytes, Launch, Pipeline
 from anygemm.core.caps import Caps
 from anygemm.core.errors import DeviceError, DeviceLostError
+from anygemm.core.interrupts import WAIT_SECONDS, safe_point
 from anygemm.core.plan import Dispatch, Shader
 from anygemm.lang.builder import ZERO_PARAM
 from anygemm.runtime import forks
@@ -34,8 +35,12 @@ class Binder:
         self._lock = threading.RLock()
 
     def __enter__(self) -> None:
-        forks.refuse_child(self.caps)
-        self._lock.acquire()
+        if forks.inherited:
+            forks.refuse_child(self.caps)
+        safe_point()
+        if not self._lock.acquire(False):  # quicker than with a timeout
+            while not self._lock.acquire(timeout=WAIT_SECONDS):
+                safe_point()
         if self.closed:
             self._lock.release()
             raise DeviceError(
@@ -52,9 +57,9 @@ class Binder:
 
     def close(self) -> None:
         with self._lock:
+            self.backend.close()  # first, since Ctrl-C may end its wait and leave it open
             self.closed = True
             self.compiled.clear()
-            self.backend.close()
 
     def allocate(self, nbytes: int) -> Allocation:
         with self:
@@ -70,6 +75,7 @@ class Binder:
     def compile(self, shader: Shader) -> Compiled:
         if shader not in self.compiled:
             program = shader.program()
+            safe_point()
             names = tuple(slot.name for slot in program.buffers)
             self.compiled[shader] = Compiled(self.backend.compile(program), names, program.params)
         return self.compiled[shader]
@@ -87,11 +93,15 @@ class Binder:
             with suppress(DeviceError):
                 self.compile(shader)
 
-        threads = ThreadPoolExecutor()
+        new, threads = [it for it in shaders if it not in self.compiled], ThreadPoolExecutor()
         try:
-            list(threads.map(build, dict.fromkeys(it for it in shaders if it not in self.compiled)))
+            for built in [threads.submit(build, it) for it in dict.fromkeys(new)]:
+                while wait([built], WAIT_SECONDS).not_done:
+                    safe_point()
+                built.result()
+                safe_point()
         finally:
-            threads.shutdown(cancel_futures=True)  # Ctrl-C waits only for those that have begun
+            threads.shutdown(wait=False, cancel_futures=True)
 
     def bind(
         self, dispatches: Iterable[Dispatch], operands: Mapping[str, Allocation]

@@ -5,6 +5,7 @@ from typing import NoReturn, final
 
 from anygemm.backends.base import Adapter
 from anygemm.core.errors import UnpicklableError
+from anygemm.core.interrupts import safe_point
 from anygemm.planner.devices import recognised
 from anygemm.planner.table import Table
 from anygemm.runtime import forks
@@ -68,6 +69,7 @@ class Device:
 
     def _engine(self) -> Engine:
         forks.refuse_child(self._caps)
+        safe_point()
         with self._opening:
             if self._opened is None or self._opened.closed:
                 with forks.opening(self._caps):

@@ -13,12 +13,12 @@ _vendors: set[str] = set()  # of the devices that were listed
 _loaded: set[str] = set()  # their interfaces
 _opened: set[str] = set()
 _inherited_loaded: set[str] = set()
-_inherited_opened: set[str] = set()
+inherited: set[str] = set()  # those that a parent had opened
 
 
 def _enter_child() -> None:
     _inherited_loaded.update(_loaded)
-    _inherited_opened.update(_opened)
+    inherited.update(_opened)
     if "nvidia" in _vendors:  # not at once: another thread may have held the C library's lock
         atexit.register(_skip_c_exit_handlers)
 
@@ -58,7 +58,7 @@ def opening(caps: Caps) -> Iterator[None]:
 
 
 def refuse_child(caps: Caps) -> None:
-    if caps.interface in _inherited_opened:
+    if caps.interface in inherited:
         raise _advice(f"opened {caps.name}, and no driver survives")
 
 

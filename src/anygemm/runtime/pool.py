@@ -8,6 +8,7 @@ from collections import deque
 
 from anygemm.backends.base import Backend, Buffer
 from anygemm.core.errors import OutOfMemoryError, SizeError
+from anygemm.core.interrupts import uninterrupted
 
 _GRAIN = 256
 _MOST_IDLE_BUFFERS = 256
@@ -49,6 +50,7 @@ class Pool:
         size = -(-nbytes // _GRAIN) * _GRAIN or _GRAIN
         return Allocation(self._backend.allocate_on_host(size), size, self._released_on_host)
 
+    @uninterrupted
     def collect(self, most_bytes: int = _MOST_IDLE_BYTES) -> None:
         """Take in what was released, and free what passes the pool's bounds."""
         while self._released_on_host:

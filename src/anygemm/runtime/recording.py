@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import TypeVar
+
 from anygemm.backends.base import Replay
 from anygemm.core.errors import ArgumentError
-from anygemm.runtime.engine import Capture, Engine, caller
+from anygemm.core.interrupts import safe_point
+from anygemm.runtime.captures import Capture, caller
+from anygemm.runtime.engine import Engine
+
+Result = TypeVar("Result")
 
 
 class Recording:
@@ -18,6 +25,7 @@ class Recording:
         self._replay: Replay | None = None
 
     def __enter__(self) -> Recording:
+        safe_point()
         self._engine.refuse_while_recording("Another recording")
         self._replay, self._capture = None, Capture(self._engine.submission_work)
         self._caller = caller()
@@ -34,24 +42,22 @@ class Recording:
 
     def run(self) -> None:
         """Start the recorded products, without waiting for them."""
-        replay = self._finished()
-        with self._engine:
-            self._engine.backend.replay(replay)
+        self._through(self._engine.backend.replay)
 
     def _time(self) -> float:
         """Run, wait, and return the seconds taken by the device's clock."""
-        replay = self._finished()
-        with self._engine:
-            return self._engine.backend.time(replay)
+        return self._through(self._engine.backend.time)
 
-    def _finished(self) -> Replay:
+    def _through(self, start: Callable[[Replay], Result]) -> Result:
         if self._replay is None:
             raise ArgumentError(
                 "This recording is unfinished. Run it once its `with` block has ended well."
             )
         self._engine.refuse_while_recording("Running a recording")
-        if self._engine.unwritten:
-            with self._engine:
-                self._engine.refuse_unwritten(self._capture.needs)
-                self._engine.unwritten -= self._capture.results
-        return self._replay
+        with self._engine:
+            if not (captures := self._engine.captures).unwritten:
+                return start(self._replay)
+            captures.refuse_unwritten(self._capture.needs)
+            result = start(self._replay)
+            captures.unwritten -= self._capture.results
+            return result

@@ -8,6 +8,7 @@ import numpy as np
 
 from anygemm.backends.simulator.errors import SimulationError
 from anygemm.backends.simulator.workgroups import Function, Mask, Scalars, Workgroups
+from anygemm.core.interrupts import safe_point
 from anygemm.lang import MatrixType
 from anygemm.lang.ir import Op
 
@@ -39,6 +40,7 @@ def loop(bounds: Sequence[int], counter: int, body: Sequence[Step]) -> Step:
         if groups.first_active((stride == 0) & (count < stop), stride) is not None:
             raise SimulationError("a loop with a step of 0 never ends")
         while _enter(groups, count < stop):
+            safe_point()
             registers[counter] = count
             for step in body:
                 step(registers)

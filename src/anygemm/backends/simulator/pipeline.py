@@ -18,6 +18,7 @@ from anygemm.backends.simulator.profile import Profile
 from anygemm.backends.simulator.races import StoreHistory
 from anygemm.backends.simulator.subgroups import lower_subgroup
 from anygemm.backends.simulator.workgroups import Function, Seating, Workgroups, type_of, uniform
+from anygemm.core.interrupts import safe_point
 from anygemm.lang import MatrixType, Program
 from anygemm.lang.ir import Op
 
@@ -50,6 +51,7 @@ class Pipeline:
         by_seats = _INVOCATIONS_AT_ONCE // (seating.subgroups * seating.lanes)
         at_once = max(1, min(by_seats, _SHARED_BYTES_AT_ONCE // max(1, program.shared_bytes)))
         for first in range(0, total, at_once):
+            safe_point()
             groups = Workgroups(seating, first, min(at_once, total - first))
             builtins = groups.builtins(grid)
             registers = self._initial.copy()

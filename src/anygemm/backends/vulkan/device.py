@@ -16,6 +16,7 @@ from anygemm.backends.vulkan.physical import (
     PhysicalDevice,
 )
 from anygemm.core.errors import DeviceError, DeviceLostError
+from anygemm.core.interrupts import uninterrupted
 
 Destroy = Callable[..., None]
 
@@ -51,6 +52,7 @@ class Device:
         self.check(make(self.handle, info, None, handle), doing)
         return Owned(self, destroy, handle.value)
 
+    @uninterrupted
     def collect(self) -> None:
         while self.garbage:
             self.garbage.popleft()()

@@ -35,11 +35,7 @@ def united(footprints: Iterable[Footprint]) -> Footprint:
 
 
 class Hazards:
-    """What has been touched since the last barrier.
-
-    Ask first, then record the barrier, then `note` the command: in that order an interrupt at any
-    point leaves the tracker too careful, never too lax.
-    """
+    """What has been touched since the last barrier."""
 
     def __init__(self) -> None:
         self._touched: Ranges = []

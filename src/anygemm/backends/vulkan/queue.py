@@ -21,10 +21,11 @@ from anygemm.backends.vulkan.conventions import chain, error_for
 from anygemm.backends.vulkan.device import Device
 from anygemm.backends.vulkan.hazards import Footprint, Hazards
 from anygemm.backends.vulkan.launches import Launch
+from anygemm.core.interrupts import WAIT_SECONDS, safe_point
 
 COMMANDS_PER_SUBMISSION = 96  # enough to spread the cost of submitting, few enough to start soon
 MAX_IN_FLIGHT = 32  # submissions
-_WAIT_SLICE_NS = 50_000_000  # Python handles Ctrl-C only between calls
+_WAIT_SLICE_NS = int(WAIT_SECONDS * 1e9)
 _POLLING_SECONDS = 0.02  # waking from the driver's wait costs 0.1 to 0.6 ms on an H200
 
 
@@ -47,7 +48,6 @@ class Queue:
         self._polling_seconds = _POLLING_SECONDS if device.physical.caps.kind == "discrete" else 0
 
         self._open: CommandBuffer | None = None
-        self._ended: list[CommandBuffer] = []
         self._held: list[object] = []
         self._queued = 0  # commands since the last submission
         self._in_flight: deque[_Submission] = deque()
@@ -77,7 +77,7 @@ class Queue:
     @property
     def latest(self) -> int:
         """The number of the submission that holds, or will hold, the last command so far."""
-        return self._submitted + (self._open is not None or bool(self._ended))
+        return self._submitted + (self._open is not None)
 
     def dispatch(self, launches: Sequence[Launch]) -> None:
         self._held += launches
@@ -130,10 +130,12 @@ class Queue:
         """Return once a submission is complete, making it first if need be."""
         if number > self._submitted:
             self._submit()
+        safe_point()
         deadline = time.perf_counter() + self._polling_seconds
         while self.completed < number and time.perf_counter() < deadline:
             self.poll()
         while self.completed < number:
+            safe_point()
             self._value.value = number
             result = self._calls.vkWaitSemaphores(
                 self._device.handle, self._wait_info, _WAIT_SLICE_NS
@@ -170,23 +172,20 @@ class Queue:
         return self._open
 
     def _submit(self, *recorded: CommandBuffer) -> None:
-        # Python raises KeyboardInterrupt only at calls and loops. So each change of state stands
-        # directly before the driver call that it describes, and either both happen or neither.
         self.poll()
         if len(self._in_flight) >= MAX_IN_FLIGHT:
             self.wait(self._in_flight[0].number)
-        if self._open is not None:
-            commands, self._open = self._open, None
-            self._ended += (commands,)
+        own = [] if self._open is None else [self._open]
+        for commands in own:
             self._require_success(self._calls.vkEndCommandBuffer(commands))
 
-        info, buffers = self._submit_info, (*self._ended, *recorded)
+        info, buffers = self._submit_info, (*own, *recorded)
         info.commandBufferCount = len(buffers)
         info.pCommandBuffers = (CommandBuffer * len(buffers))(*buffers)
-        submission = _Submission(self._submitted + 1, self._ended, self._held)
+        submission = _Submission(self._submitted + 1, own, self._held)
         self._value.value = self._submitted = submission.number
-        self._ended, self._held, self._queued = [], [], 0
-        self._in_flight += (submission,)
+        self._open, self._held, self._queued = None, [], 0
+        self._in_flight.append(submission)
         self._require_success(self._calls.vkQueueSubmit(self._handle, 1, info, 0))
 
     def _require_success(self, result: int) -> None:

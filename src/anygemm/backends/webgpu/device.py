@@ -44,8 +44,7 @@ class Owned:
 
     def __del__(self) -> None:
         # This runs on any thread at any time, even at exit, so it only leaves a note.
-        if hasattr(self, "_dropped"):  # Ctrl-C may have come before `__init__`
-            self._dropped.append(self.handle)
+        self._dropped.append(self.handle)
 
 
 def refuse_destroyed(buffers: Iterable[Owned]) -> None:

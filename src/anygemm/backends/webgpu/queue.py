@@ -11,7 +11,7 @@ from weakref import WeakMethod
 from anygemm.backends.webgpu.device import Device, Owned, refuse_destroyed
 from anygemm.backends.webgpu.native import Handle, ffi, lib
 from anygemm.backends.webgpu.pipelines import Launch
-from anygemm.core.errors import DeviceError
+from anygemm.core.interrupts import safe_point
 
 _BATCH_LAUNCHES = 64  # enough to dwarf the cost of a submission, and then the device should start
 _MOST_IN_FLIGHT = 32
@@ -61,14 +61,12 @@ class Commands:
 
 
 class Queue:
-    """A command buffer that Ctrl-C leaves half made is dropped, and made again from `_unsent`."""
-
     def __init__(self, device: Device) -> None:
         self._device = device
         self._queue = device.adopt("Queue", "get a queue", lib.wgpuDeviceGetQueue(device.handle))
         self.handle = self._queue.handle
         self._open: Commands | None = None
-        self._unsent: list[Launch] = []
+        self._unsent: list[Launch] = []  # which must live until they are submitted
         self._in_flight: deque[int] = deque()
         self._written = False
         self._chore: WeakMethod[Callable[[], None]] | None = None
@@ -76,17 +74,12 @@ class Queue:
     def commands(self) -> Commands:
         """What the next `flush` submits."""
         if self._open is None:
-            commands = Commands(self._device)
-            if self._unsent:
-                commands.dispatch(self._unsent)
-            self._open = commands
+            self._open = Commands(self._device)
         return self._open
 
     def dispatch(self, launches: Sequence[Launch]) -> None:
-        commands, self._open = self._open or self.commands(), None
-        commands.dispatch(launches)
+        (self._open or self.commands()).dispatch(launches)
         self._unsent += launches
-        self._open = commands
         if len(self._unsent) >= _BATCH_LAUNCHES:
             self.flush()
 
@@ -98,14 +91,9 @@ class Queue:
         self._device.check(f"upload {len(source):,} bytes")
 
     def flush_commands(self) -> None:
-        if self._open or self._unsent:
-            commands, self._open = self.commands(), None
-            try:
-                finished = commands.finish()
-            except DeviceError:
-                self._unsent = []  # they would be refused for ever
-                raise
-            self.submit(finished)
+        if commands := self._open:
+            self._open, self._unsent = None, []
+            self.submit(commands.finish())
 
     def flush(self) -> None:
         if self._written:
@@ -114,8 +102,6 @@ class Queue:
 
     def submit(self, finished: Owned) -> None:
         """Whatever was dispatched must be in `finished`, or flushed before."""
-        # Python handles signals only at calls and loops, so none comes between these two lines.
-        _sent, self._unsent = self._unsent, []
         self._in_flight.append(_submit(self.handle, 1, [finished.handle]))
         self._written = False
         self._device.collect()
@@ -124,6 +110,7 @@ class Queue:
     def wait(self, leaving: int = 0) -> None:
         """Wait for all but the latest submissions; one at a time, so that Ctrl-C is noticed."""
         while len(self._in_flight) > leaving:
+            safe_point()
             lib.wgpuDevicePoll(self._device.handle, True, [self._in_flight[0]])
             self._in_flight.popleft()
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from anygemm.backends.base import Bytes
 from anygemm.backends.webgpu.device import Device, Owned
-from anygemm.backends.webgpu.native import ffi, lib
+from anygemm.backends.webgpu.native import Handle, ffi, lib
 from anygemm.backends.webgpu.queue import Queue
 from anygemm.core.errors import DeviceError
 
@@ -18,13 +18,9 @@ class Transfers:
         self._device, self._queue = device, queue
         self._staged = 0
         self._readback: Owned | None = None
-        statuses: list[int | BaseException] = []
+        statuses: list[int] = []
         self._statuses = statuses
-        self._on_map = ffi.callback(
-            "WGPUBufferMapCallback",
-            lambda it, *_: statuses.append(it),
-            onerror=lambda _, error, __: statuses.append(error),
-        )
+        self._on_map = ffi.callback("WGPUBufferMapCallback", lambda it, *_: statuses.append(it))
 
     def upload(self, buffer: Owned, offset: int, data: Bytes) -> None:
         head = min(-offset % 4, data.size)
@@ -65,22 +61,16 @@ class Transfers:
                 encoder, buffer.handle, start, readback, 0, size
             )
             self._queue.synchronize()  # which notices Ctrl-C sooner than the mapping's wait
-            self._copy_out(size, first - start, into[first - offset : stop - offset])
+            self._copy_out(readback, size, first - start, into[first - offset : stop - offset])
 
-    def _copy_out(self, size: int, skip: int, into: Bytes) -> None:
-        # If this is cut short the buffer may stay mapped, and must not be submitted again.
-        readback, self._readback = self._readback, None
-        assert readback is not None
+    def _copy_out(self, readback: Handle, size: int, skip: int, into: Bytes) -> None:
         self._statuses.clear()
         mode, on_map = lib.WGPUMapMode_Read, {"callback": self._on_map}
-        lib.wgpuBufferMapAsync(readback.handle, mode, 0, size, on_map)
+        lib.wgpuBufferMapAsync(readback, mode, 0, size, on_map)
         self._device.check("read a result")
         lib.wgpuDevicePoll(self._device.handle, True, ffi.NULL)
-        if self._statuses and isinstance(interrupt := self._statuses[-1], BaseException):
-            raise interrupt  # it came inside the callback
         if self._statuses != [lib.WGPUMapAsyncStatus_Success]:
             raise DeviceError(f"WebGPU could not map a result of {self._device.caps.name}.")
-        mapped = lib.wgpuBufferGetConstMappedRange(readback.handle, 0, size)
+        mapped = lib.wgpuBufferGetConstMappedRange(readback, 0, size)
         into[:] = np.frombuffer(ffi.buffer(mapped, size), np.uint8, into.size, skip)
-        lib.wgpuBufferUnmap(readback.handle)
-        self._readback = readback
+        lib.wgpuBufferUnmap(readback)

@@ -89,9 +89,7 @@ class KvCache:
 
     def fork(self, source: int, slot: int, length: int) -> int:
         """Make a slot share the source's first `length` positions at most, and say how many."""
-        ledger = self._ledger.copy()  # an interrupt leaves the old one whole
-        ledger[slot] = ledger.prefix(source, length)
-        self._ledger = ledger
+        self._ledger[slot] = self._ledger.prefix(source, length)
         return self.length(slot)
 
     def reserve(self, lengths: Sequence[int], chunk: int = 0, is_final: bool = False) -> None:

@@ -20,15 +20,14 @@ class Constraint:
 
     def __init__(self, matcher: Any, vocabulary: int) -> None:
         self._matcher, self._bytes = matcher, 4 * -(-vocabulary // 32)
-        self._consumed: int | None = 0  # unknown if a call was interrupted
+        self._consumed = 0
         self._require_sound()
 
     def masks(self, answer: list[int], drafts: list[int]) -> list[bytes]:
         """For the token after an answer, and after each draft up to the first that is refused."""
-        matcher, consumed, self._consumed = self._matcher, self._consumed, None
-        if consumed is None:
-            matcher.reset()
-        matcher.consume_tokens(answer[consumed:])
+        matcher = self._matcher
+        matcher.consume_tokens(answer[self._consumed :])
+        self._consumed = len(answer)
         masks = [matcher.compute_bitmask()[: self._bytes]]
         self._require_sound()
         ahead = matcher.deep_copy() if drafts else matcher
@@ -37,7 +36,6 @@ class Constraint:
                 break
             ahead.consume_token(id)
             masks.append(ahead.compute_bitmask()[: self._bytes])
-        self._consumed = len(answer)
         return masks
 
     def _require_sound(self) -> None:
