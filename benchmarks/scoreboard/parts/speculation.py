@@ -1,16 +1,18 @@
 """Speculative decoding: what checking drafts costs, and what n-gram drafts gain.
 
 The gain needs trained weights, since a random model falls into loops that flatter it. They are
-INPUTS/smol-Q4_K_M.gguf, which is SmolLM2-135M-Instruct.
+INPUTS/smol-Q4_K_M.gguf: SmolLM2-135M-Instruct by `llama-quantize --token-embedding-type q5_0`.
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
-from statistics import median
+from statistics import median_low
+from typing import NamedTuple
 
 from anygemm.core.ops.sample import Draw
 from anygemm.llm import Model
+from anygemm.llm.answers import Answer, Usage
 from anygemm.llm.kv_cache import Run
 from anygemm.measure.timing import WARM_UP, median_seconds
 from benchmarks.scoreboard import tables
@@ -55,54 +57,82 @@ STORY = (
     "is done. Some residents welcomed the plan, while others fear that a wider bridge will bring "
     "more lorries through the market square."
 )
-EDIT = (
+EXAMPLE = '''import math
+
+
+def area(radius):
+    """Of a circle."""
+    return math.pi * radius**2
+
+
+def show(radius, digits=2):
+    print(round(area(radius), digits))
+'''
+EDITS = (
+    "Change the default tax to 0.25.",
+    "Rename total_price to order_total.",
+    "Round the total to 3 digits.",
+    'Change the key "count" to "quantity".',
+)
+EDIT = "```python\n{}```\n\n{} Change nothing else, and write out the whole file."
+# Unless it has seen one edit done, so small a model often writes about the file instead.
+SHOWN = (
+    EDIT.format(EXAMPLE, "Change the default digits to 3."),
+    f"```python\n{EXAMPLE.replace('=2', '=3')}```",
+)
+UNSHOWN = (
     "Change the default tax to 0.25 in this file, and write out the whole file."
     f"\n\n```python\n{CODE}```"
 )
-CHAT = (
-    "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face"
-    "<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
-)
-# Unless its answer is begun for it, so small a model often writes about the file instead.
-TASKS = {
-    "Editing a file, given its first line": CHAT.format(EDIT) + "```python\nimport csv",
-    "Editing a file": CHAT.format(EDIT),
-    "Summarising": CHAT.format(f"Summarise this article.\n\n{STORY}"),
-    "Free chat": CHAT.format(
-        "I have a free weekend and have never cooked before. What should I try, and why?"
-    ),
+CHAT = "I have a free weekend and have never cooked before. What should I try, and why?"
+TASKS = {  # the turns of each conversation, and a temperature
+    "Editing a file, greedily": ([(*SHOWN, EDIT.format(CODE, it)) for it in EDITS], 0.0),
+    "Asked to edit, with no example": ([(UNSHOWN,)] * 3, 0.8),
+    "Summarising": ([(f"Summarise this article.\n\n{STORY}",)] * 5, 0.8),
+    "Free chat": ([(CHAT,)] * 5, 0.8),
 }
 
 
+def messages(turns: Sequence[str]) -> list[dict[str, str]]:
+    return [{"role": ("user", "assistant")[at % 2], "content": it} for at, it in enumerate(turns)]
+
+
 def measure_gain(options: Options) -> Iterator[Reading]:
-    """Seconds a token, after the first, over sampled answers. Both sides draw the same ones."""
-    seeds, most, repeats = (1, 4, 1) if options.tiny else (5, 256, 2)
-    with Model(options.inputs / "smol-Q4_K_M.gguf") as model:
-        for task, prompt in TASKS.items():
-            ask = partial(model.generate, prompt, max_tokens=most)
-            runs: dict[str, list[list]] = {"auto": [], "off": []}
-            for _ in range(1 + repeats):  # the first time compiles, records and warms up
-                for own in runs.values():
-                    own.append([])
-                for seed in range(seeds):
-                    for speculate, own in runs.items():
-                        own[-1].append(timed(ask(seed=seed, speculate=speculate)))
-            for side, speculate in ((OURS, "auto"), (PLAIN, "off")):
-                each = (
-                    sum(seconds for seconds, _ in it) / sum(n.completion_tokens - 1 for _, n in it)
-                    for it in runs[speculate][1:]
-                )
-                yield Reading({"task": task}, side, median(each))
+    """Seconds a token, after the first. The sides take turns at each answer, with one seed."""
+    answers, most, repeats = (1, 4, 1) if options.tiny else (None, 256, 3)
+    with Model(options.inputs / "smol-Q4_K_M.gguf", context=1024) as model:
+        if not options.tiny:
+            model.prepare()
+            list(model.generate(messages([CHAT]), max_tokens=most))  # for the clocks
+        for task, (conversations, temperature) in TASKS.items():
+            if not options.wants({"task": task}):
+                continue
+            runs: dict[str, list[Timed]] = {OURS: [], PLAIN: []}
+            for seed, turns in enumerate(conversations[:answers]):
+                ask = partial(model.generate, messages(turns), max_tokens=most, seed=seed)
+                ask = partial(ask, temperature=temperature)
+                pairs = [[timed(ask(speculate=it)) for it in ("auto", "off")] for _ in range(repeats)]
+                for own, tries in zip(runs.values(), zip(*pairs, strict=True), strict=True):
+                    own.append(median_low(tries))
+            for side, own in runs.items():
+                tokens = sum(it.usage.completion_tokens - 1 for it in own)
+                yield Reading({"task": task}, side, sum(it.seconds for it in own) / tokens)
             for what in ("completion_tokens", "drafted_tokens", "accepted_tokens"):
-                count = sum(getattr(usage, what) for _, usage in runs["auto"][-1])
+                count = sum(getattr(it.usage, what) for it in runs[OURS])
                 yield Reading({"task": task}, f"{OURS} {what}", count)
 
 
-def timed(answer):
-    next(answer)
+class Timed(NamedTuple):
+    seconds: float
+    usage: Usage
+
+
+def timed(answer: Answer) -> Timed:
+    pieces = answer.by_token()
+    next(pieces)
     start = time.perf_counter()
-    list(answer)
-    return time.perf_counter() - start, answer.usage
+    list(pieces)
+    return Timed(time.perf_counter() - start, answer.usage)
 
 
 def gain_table(readings: Readings) -> str:
