@@ -111,7 +111,9 @@ def measure_gain(options: Options) -> Iterator[Reading]:
             for seed, turns in enumerate(conversations[:answers]):
                 ask = partial(model.generate, messages(turns), max_tokens=most, seed=seed)
                 ask = partial(ask, temperature=temperature)
-                pairs = [[timed(ask(speculate=it)) for it in ("auto", "off")] for _ in range(repeats)]
+                pairs = [
+                    [timed(ask(speculate=it)) for it in ("auto", "off")] for _ in range(repeats)
+                ]
                 for own, tries in zip(runs.values(), zip(*pairs, strict=True), strict=True):
                     own.append(median_low(tries))
             for side, own in runs.items():

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from anygemm.core.errors import ArgumentError, DeviceError, FormatError, IndexingError, SizeError
-from anygemm.core.op import I32, Array, TensorSpec
+from anygemm.core.op import I32, Array, Op, TensorSpec
 from anygemm.core.ops.attention import CacheFormat, PassShape
 from anygemm.core.ops.sample import Draw
 from anygemm.core.progress import Progress
@@ -25,7 +25,7 @@ from anygemm.llm.embeddings import Embedder
 from anygemm.llm.kv_cache import KvCache, Run
 from anygemm.llm.memory import Budget
 from anygemm.llm.outline import read_outline
-from anygemm.llm.passes import MOST_CHECKED, Passes
+from anygemm.llm.passes import MOST_CHECKED, Passes, Recorded
 from anygemm.llm.sampling import Results, Sampler
 from anygemm.llm.weights import Weights
 from anygemm.measure.calibration import calibrate_once
@@ -37,6 +37,7 @@ from anygemm.runtime.device import Device
 from anygemm.runtime.internals import engine_of
 
 _MOST_EXECUTABLES = 48
+_REHEARSED_STEPS = 4  # by then the queue has all the command buffers that steps need
 
 Logits = NDArray[np.float32]
 Ids = NDArray[np.int32]
@@ -67,6 +68,7 @@ class Network:
         require_one_of("kv_cache", kv_cache, get_args(CacheFormat))
         require_one_of("precision", precision, ("f32", "f16", "int8"))
         self.model = model = read_outline(file, context)
+        self._shows_progress = progress
         self.vocabulary, self.context = model.vocabulary, model.context
         self.device = discovery.device(device)
         self._engine = engine = engine_of(self.device)
@@ -128,21 +130,43 @@ class Network:
             self._passes = replace(self._passes, sequences=sequences)
             passes = self._passes.all()
             self._most_executables = _MOST_EXECUTABLES + len(passes)
-            for shape, rows in passes:  # each runs on padding, since a driver may compile late
-                _, table = self.cache.place([], shape.tokens, shape)
-                self._executable(shape, rows).start({"pass": _feed(table, shape, [], [], rows)})
-            # The largest draw, the passing on of ids, and the copy of a page that is shared.
-            most = [Draw(0, 0)] * max(sequences, min(MOST_CHECKED, self.logit_rows))
+            with Progress(
+                "Compiling and recording", 3 * len(passes), self._shows_progress
+            ) as shown:
+                self._record(passes, shown)
             try:
-                self.sample([0], [Run(0, 0, 1)], [0], lambda _: most)
-                if self.runs_ahead:
-                    self._sampler.prepare(sequences)
-                with suppress(SizeError):  # a cache of one page, or a context of one token
-                    start = self.cache.fork(0, -1, min(1, self.context - 1))
-                    self.sample([0], [Run(-1, start, 1)], [], lambda _: [])
+                self._rehearse(sequences)
             finally:
                 self.cache.cut(0)
                 self.cache.cut(-1)
+
+    def _record(self, passes: list[Recorded], shown: Progress) -> None:
+        """All their shaders are compiled at once, since one pass has too few to fill the cores."""
+        built, ops = {}, dict[Op, None]()
+        for it in passes:
+            g, logits = built[it] = self._built(*it)
+            steps = g.steps({"logits": logits})
+            ops |= dict.fromkeys(job.op for step in steps for job in step.jobs(self._engine.caps))
+            shown.add(1)
+        self._engine.prepare(ops)
+        shown.add(len(passes))
+        for shape, rows in passes:  # each runs on padding, since a driver may compile late
+            _, table = self.cache.place([], shape.tokens, shape)
+            executable = self._executable(shape, rows, built.pop(Recorded(shape, rows)))
+            executable.start({"pass": _feed(table, shape, [], [], rows)})
+            shown.add(1)
+
+    def _rehearse(self, sequences: int) -> None:
+        """The largest draw, steps that run ahead, and the copy of a page that is shared."""
+        most = [Draw(0, 0)] * max(sequences, min(MOST_CHECKED, self.logit_rows))
+        self.sample([0], [Run(0, 0, 1)], [0], lambda _: most)
+        if self.runs_ahead:
+            self._sampler.prepare(sequences)
+            for step in range(_REHEARSED_STEPS):
+                self.start(None if step else [0], [Run(0, 0, 1)], [0], lambda _: most[:1])
+        with suppress(SizeError):  # a cache of one page, or a context of one token
+            start = self.cache.fork(0, -1, min(1, self.context - 1))
+            self.sample([0], [Run(-1, start, 1)], [], lambda _: [])
 
     def start(
         self, ids: Sequence[int] | None, runs: Sequence[Run], wanted: Sequence[int], draws: Draws
@@ -284,13 +308,15 @@ class Network:
                 "keys or values pass the range of f16. Try another file of this model."
             )
 
-    def _executable(self, shape: PassShape, wanted: int) -> Executable:
+    def _executable(
+        self, shape: PassShape, wanted: int, built: tuple[Builder, Value] | None = None
+    ) -> Executable:
         if (generation := self._open().cache.generation) != self._generation:
             self._executables, self._generation = {}, generation
         executable = self._executables.pop((shape, wanted), None)
         if executable is None:
             self.model.require_logits()
-            g, logits = self._built(shape, wanted)
+            g, logits = built or self._built(shape, wanted)
             executable = g.compile({"logits": logits})
         self._executables[shape, wanted] = executable
         if len(self._executables) > self._most_executables:

@@ -32,9 +32,12 @@ class PassCost(NamedTuple):
 
     @staticmethod
     def on(caps: Caps) -> "PassCost":
-        """From passes of 1, 8 and 16 tokens on an H200, with and without its own kernels."""
+        """From passes of 1, 8 and 16 tokens on an H200, with and without its own kernels.
+
+        A pass with drafts also keeps itself and the next from running ahead.
+        """
         if builds_fragments(caps):
-            return PassCost(1.2, 0.02)
+            return PassCost(1.5, 0.03)
         return PassCost(0.5, 0.6) if caps.kind == "cpu" else PassCost(0.9, 0.25)
 
     def best_count(self, odds: list[float], sequences: int, drafting: float = 0.0) -> int:
