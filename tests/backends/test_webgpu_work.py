@@ -139,13 +139,14 @@ def test_a_recording_replays_and_is_timed(bench, batches):
 def test_a_replay_that_was_encoded_ahead_sees_new_data_and_freed_buffers(bench):
     a, b, backend = bench.filled(1), bench.filled(0), bench.backend
     replay = backend.record([[bench.launch(a, b)], [bench.launch(b, a)]])
-    for runs in (1, 2, 3):
+    for runs in (1, 2, 3, 4):
         backend.replay(replay)
         assert bench.value(a) == 9**runs
+        assert bool(replay._ready) == (runs > 2)  # wgpu would leak it, if no run followed
     backend.free(b)
     with pytest.raises(DeviceError, match="freed"):
         backend.replay(replay)
-    assert bench.value(a) == 9**3
+    assert bench.value(a) == 9**4
 
 
 def test_threads_compile_together_and_keep_their_own_errors(bench):

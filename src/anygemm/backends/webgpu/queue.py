@@ -6,6 +6,7 @@ without error, on a device not known to be lost, and no buffer is destroyed in b
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import count
 from weakref import WeakMethod
 
 from anygemm.backends.webgpu.device import Device, Owned, refuse_destroyed
@@ -69,7 +70,8 @@ class Queue:
         self._unsent: list[Launch] = []  # which must live until they are submitted
         self._in_flight: deque[int] = deque()
         self._written = False
-        self._chore: WeakMethod[Callable[[], None]] | None = None
+        self._chore: WeakMethod[Callable[[int], None]] | None = None
+        self._chores = count()
 
     def commands(self) -> Commands:
         """What the next `flush` submits."""
@@ -114,14 +116,17 @@ class Queue:
             lib.wgpuDevicePoll(self._device.handle, True, [self._in_flight[0]])
             self._in_flight.popleft()
 
-    def before_waiting(self, chore: Callable[[], None]) -> None:
-        """A method to call once the device has all its work, if its object is then still in use."""
+    def before_waiting(self, chore: Callable[[int], None]) -> None:
+        """A method to call once the device has all its work, if its object is then still in use.
+
+        Such calls are numbered.
+        """
         self._chore = WeakMethod(chore)
 
     def synchronize(self) -> None:
         self.flush()
         chore, self._chore = self._chore and self._chore(), None
         if chore:
-            chore()
+            chore(next(self._chores))
         self.wait()
         self._device.collect()
