@@ -10,7 +10,8 @@ import anygemm as ag
 from anygemm.planner.choose import entry_choice
 from anygemm.planner.family import Choice
 from anygemm.runtime import verdicts
-from anygemm.runtime.table_store import load_tables
+from anygemm.runtime.table_format import Origin
+from anygemm.runtime.table_store import load_tables, table_path
 from tests.oracle import Sample, assert_close, caps_of, gaussian
 from tests.tuner.test_store import problem_in
 
@@ -26,6 +27,20 @@ def test_its_table_is_found_and_every_entry_can_run(released, device):
     assert len(entries) == 28
     for bucket, entry in entries.items():
         assert isinstance(entry_choice(entry, problem_in(bucket), caps), Choice), bucket
+
+
+@pytest.mark.parametrize(
+    ("profile", "stem"),
+    [
+        ("nvidia", "sim-simulated-nvidia-h200-a9d71c3b"),
+        ("rdna3", "sim-simulated-amd-rdna-3-19c01151"),
+        ("arc", "sim-simulated-intel-arc-a770-070f8241"),
+        ("apple", "sim-simulated-apple-gpu-3cc82e26"),
+        ("minimal", "sim-simulated-minimal-device-2d39d864"),
+    ],
+)
+def test_each_of_its_profiles_keeps_its_table_s_name(profile, stem):
+    assert table_path(Origin.of(caps_of(ag.device(f"sim:{profile}")))).stem == stem
 
 
 def test_its_set_aside_file_is_found(released, device, monkeypatch):
