@@ -6,9 +6,10 @@ PRODUCT := .venv/product
 PACKAGES := .venv/installed
 DRIVERS := .drivers/installed
 MESA := .drivers/mesa/installed
+LOWEST := .venv/lowest
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test compilers lint setup clean
+.PHONY: demo test compilers lowest lint setup clean
 
 # The software driver is added to the machine's own, and anygemm prefers a GPU to it.
 demo: $(DRIVERS)
@@ -23,6 +24,20 @@ test: setup lint
 # Needs Debian on x86-64, and no GPU. To narrow it: make compilers COMPILERS_ARGS="--gpu rdna3"
 compilers: $(PACKAGES) $(MESA)
 	$(BIN)/python -m scripts.compilers .drivers/mesa $(COMPILERS_ARGS)
+
+# Every command, on the oldest release that pyproject.toml allows of each dependency. Their own
+# dependencies are the newest, and so may warn. An old `torch.as_tensor` knows no DLPack.
+lowest: setup
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct \
+		--editable '.[llm,onnx,plot,server,torch]'
+	$(BIN)/uv pip install --quiet --python $(LOWEST) \
+		hypothesis markdown-it-py onnxruntime openai pytest-xdist
+	$(LOWEST)/bin/pytest -n 2 -W ignore::DeprecationWarning -k 'not as_tensor' \
+		tests/cli/test_commands.py tests/cli/test_onnx.py tests/cli/test_report.py \
+		tests/bench/report/test_pages.py tests/llm/test_chat.py tests/llm/test_hub.py \
+		tests/llm/test_run.py tests/pytorch tests/server \
+		tests/tuner/test_interface.py::test_the_command_tunes_a_file
 
 lint: $(PACKAGES)
 	$(BIN)/ruff check .

@@ -41,8 +41,8 @@ def cost(path):
 
 @pytest.mark.parametrize("make", [tensors, vocabulary])
 def test_opening_grows_in_proportion(make, tmp_path):
-    for count in (300, 3000):
+    for count in (500, 5000):
         (tmp_path / f"{count}").write_bytes(make(count))
-    open_gguf(tmp_path / "300")  # imports what it needs
-    for small, large in zip(cost(tmp_path / "300"), cost(tmp_path / "3000"), strict=True):
+    open_gguf(tmp_path / "500")  # imports what it needs
+    for small, large in zip(cost(tmp_path / "500"), cost(tmp_path / "5000"), strict=True):
         assert 2 * small < large < 13 * small

@@ -6,6 +6,7 @@ import re
 import socket
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -178,9 +179,10 @@ def test_offline_the_cache_serves(hub, monkeypatch):
     hub.files = {"a.gguf": b"a", "b.gguf": b"b"}
     path = download("hf:owner/repo/a.gguf")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert download("hf:owner/repo/a.gguf") == download("hf:owner/repo") == path
-    with pytest.raises(ag.Error, match="not in the cache"):
-        download("hf:owner/repo/b.gguf")
+    with ThreadPoolExecutor(1) as fresh:  # old clients read that once on each thread
+        assert set(fresh.map(download, ["hf:owner/repo/a.gguf", "hf:owner/repo"])) == {path}
+        with pytest.raises(ag.Error, match="not in the cache"):
+            fresh.submit(download, "hf:owner/repo/b.gguf").result()
 
 
 @pytest.mark.parametrize(

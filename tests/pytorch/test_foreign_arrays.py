@@ -14,7 +14,13 @@ X = gaussian(4, 32)
 
 class OnlyDLPack:
     def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+        self._array = array
+
+    def __dlpack__(self, **options):
+        return self._array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self._array.__dlpack_device__()
 
 
 class OnlyArray:
@@ -72,7 +78,7 @@ def test_refusals_name_the_remedy(kind, remedy):
             call(kind)
 
 
-def test_bfloat16_comes_from_pytorch_and_goes_back():
+def test_bfloat16_comes_from_pytorch_and_goes_back_by_as_tensor():
     x = torch.tensor(X).bfloat16()
     t = ag.asarray(x.T, DEVICE)
     assert torch.equal(torch.as_tensor(t), x.T) and torch.as_tensor(t).dtype == torch.bfloat16
@@ -91,7 +97,8 @@ def test_bfloat16_comes_from_pytorch_and_goes_back():
 def test_attention_means_what_pytorchs_does(options):
     torch.manual_seed(0)
     q, k, v = torch.randn(2, 4, 5, 8), torch.randn(2, 2, 7, 8), torch.randn(2, 2, 7, 3)
-    theirs = torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True, **options)
+    shared = (it.repeat_interleave(2, 1) for it in (k, v))
+    theirs = torch.nn.functional.scaled_dot_product_attention(q, *shared, **options)
     ours = ag.attention(q, k, v, options.get("attn_mask"), "is_causal" in options, device=DEVICE)
     np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
@@ -112,4 +119,4 @@ def test_other_libraries_take_tensors(convert, dtype):
     for key in (np.s_[...], np.s_[::-2, 3:], np.s_[1, 2], np.s_[:0]):
         np.testing.assert_array_equal(np.asarray(convert(t[key])), values[key], strict=True)
     with pytest.raises(BufferError, match="copy=False"):
-        np.from_dlpack(t, copy=False)
+        t.__dlpack__(copy=False)

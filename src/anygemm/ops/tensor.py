@@ -120,7 +120,10 @@ class Tensor(BaseTensor):
 
     def __len__(self) -> int:
         if not self.shape:
-            raise TypeError("A Tensor with no axes has no length.")
+            raise TypeError(
+                "A Tensor with no axes has no length. If an older PyTorch asks for one, convert "
+                "with `torch.from_dlpack`."
+            )
         return self.shape[0]
 
     # Python's defaults for these would answer for the object, and not for its values.
