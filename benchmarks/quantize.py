@@ -25,6 +25,7 @@ import anygemm as ag
 from anygemm.encoders import ENCODERS
 from anygemm.encoders.chunks import CHUNK_VALUES, thread_count
 from anygemm.formats import FORMATS
+from benchmarks.scoreboard import tables
 
 K = 256
 Floats, Bytes = NDArray[np.float32], NDArray[np.uint8]
@@ -86,7 +87,7 @@ def working_bytes(matrix: Floats, format: str) -> int:
         tracemalloc.stop()
 
 
-def compare(ggml: Ggml, path: str, format: str) -> str:
+def compare(ggml: Ggml, path: str, format: str) -> list[str]:
     """One row of the table. In each pair, anygemm comes first."""
     encoders = partial(ag.quantize, progress=False), ggml.quantize
     squares, seconds, count, energy, same = [], np.zeros(2), 0, 0.0, True
@@ -108,11 +109,9 @@ def compare(ggml: Ggml, path: str, format: str) -> str:
     ours, theirs = np.sqrt(np.sum(squares, axis=0) / energy)
     worst = max((np.sqrt(mine / other) for mine, other in squares if other), default=np.nan)
     speeds = count / seconds / 1e6
-    return (
-        f"| {format} | {ours:.5f} | {theirs:.5f} | {ours / theirs:.3f} | {worst:.3f} "
-        f"| {'yes' if same else 'no'} | {speeds[0]:.0f} | {speeds[1]:.0f} "
-        f"| {working_bytes(largest, format) / 2**20:.1f} |"
-    )
+    errors = f"{ours:.5f}", f"{theirs:.5f}", f"{ours / theirs:.3f}", f"{worst:.3f}"
+    memory = f"{working_bytes(largest, format) / 2**20:.1f}"
+    return [format, *errors, "yes" if same else "no", *(f"{it:.0f}" for it in speeds), memory]
 
 
 def main() -> None:
@@ -126,10 +125,18 @@ def main() -> None:
     print(f"ggml {ggml.version}, NumPy {np.__version__}, {thread_count()} threads")
     print("Error is RMS, relative to the weights' RMS. Speed is in million weights a second.")
     print("MiB is anygemm's peak on the largest matrix, beside the matrix and the result.\n")
-    print("| Format | Error | llama.cpp | Ratio | Worst | Same bytes | Speed | llama.cpp | MiB |")
-    print("|---" * 9 + "|")
-    for format in args.formats:
-        print(compare(ggml, args.file, format), flush=True)
+    heading = [
+        "Format",
+        "Error",
+        "llama.cpp",
+        "Ratio",
+        "Worst",
+        "Same bytes",
+        "Speed",
+        "llama.cpp",
+        "MiB",
+    ]
+    print(tables.table(heading, (compare(ggml, args.file, it) for it in args.formats)))
     print("\nllama.cpp decoded every value of anygemm's bytes exactly as gguf.dequantize did.")
 
 

@@ -7,6 +7,7 @@ The session travels as a recipe, and each worker opens it on its own device, so 
 model at the same path. If a worker dies, Dask gives its batches to another.
 """
 
+import argparse
 import json
 import sys
 from pathlib import Path
@@ -53,5 +54,10 @@ def main(client, model, tokenizer_file, corpus, out):
 
 
 if __name__ == "__main__":
-    with Client(sys.argv[5]) if sys.argv[5:] else Client(n_workers=1) as cluster:
-        main(cluster, *sys.argv[1:5])
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    for name in "model", "tokenizer", "corpus", "out":
+        parser.add_argument(name)
+    parser.add_argument("scheduler", nargs="?", help="its address; by default, one local worker")
+    args = parser.parse_args()
+    with Client(args.scheduler) if args.scheduler else Client(n_workers=1) as cluster:
+        main(cluster, args.model, args.tokenizer, args.corpus, args.out)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import anygemm as ag
+from anygemm.runtime.atomic import write_atomically
 from benchmarks.scoreboard.part import Reading
 
 FORMAT = 1
@@ -54,6 +55,4 @@ def merge(path: Path, parts: dict[str, Record]) -> None:
     parts = (load(path) if path.exists() else {}) | parts
     text = json.dumps({"format": FORMAT, "parts": dict(sorted(parts.items()))}, indent=1)
     text = re.sub(r"\n {5,}|\n {4}(?=})", "", text)  # a line for each reading
-    partial = path.with_name(f"{path.name}.partial")
-    partial.write_text(text + "\n")
-    partial.replace(path)
+    write_atomically(path, f"{text}\n".encode())

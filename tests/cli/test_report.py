@@ -88,7 +88,7 @@ def test_a_full_disk_leaves_the_results_on_stdout(run, monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_bytes", full)
+    monkeypatch.setattr("os.fsync", full)
     outcome = run(*SMALL, "--json")
     assert outcome.code == 1 and len(outcome.json()["cells"]) == 6 and "No space" in outcome.err
 

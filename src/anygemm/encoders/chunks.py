@@ -19,8 +19,7 @@ Work = Callable[[int, NDArray[Any]], None]
 
 
 def thread_count() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(allowed or 1, _MOST_THREADS)
+    return min(os.cpu_count() or 1, _MOST_THREADS)
 
 
 def _chunks(array: NDArray[Any]) -> Iterator[NDArray[Any]]:

@@ -46,7 +46,7 @@ def remember(caps: Caps, found: Calibration) -> Path:
     path, leads = _path(caps), [it._asdict() for it in found.leads]
     path.parent.mkdir(parents=True, exist_ok=True)
     record = {**_heading(caps), **found._asdict(), "leads": leads}
-    write_atomically(path, json.dumps(record, indent=2) + "\n")
+    write_atomically(path, (json.dumps(record, indent=2) + "\n").encode())
     return path
 
 

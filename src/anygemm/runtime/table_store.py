@@ -35,9 +35,8 @@ def save_table(caps: Caps, found: Table) -> Path:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with _locked(path):
-            write_atomically(
-                path, dump_table(origin, _read_or_set_aside(path, origin).updated(found))
-            )
+            merged = _read_or_set_aside(path, origin).updated(found)
+            write_atomically(path, dump_table(origin, merged).encode())
     except NewerFormatError as error:
         why = f"a later anygemm wrote it ({error})"
     except OSError as error:

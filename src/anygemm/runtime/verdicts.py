@@ -33,7 +33,7 @@ def remember(caps: Caps, kernel: str, why: str) -> Path | None:
     record = {**_heading(caps), "kernel": kernel, "reason": why}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, json.dumps(record, indent=2) + "\n")
+        write_atomically(path, (json.dumps(record, indent=2) + "\n").encode())
     except OSError:
         return None
     return path

@@ -1,7 +1,6 @@
 """The folder that a report's files go to. It starts empty, so nothing is ever replaced."""
 
 import json
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import count
@@ -11,6 +10,7 @@ from anygemm.bench.report.markdown import to_markdown
 from anygemm.bench.report.records import Report
 from anygemm.bench.report.storage import JSON_NAME, to_document
 from anygemm.core.errors import UnwritableFileError, warn_caller
+from anygemm.runtime.atomic import write_atomically
 
 DEFAULT_NAME = "anygemm-report"
 _MARKDOWN_NAME = "report.md"
@@ -73,18 +73,12 @@ class Folder:
                 self.path.rmdir()
 
     def _write(self, name: str, data: bytes) -> None:
-        """By a rename, so that an interruption leaves the earlier file whole."""
-        unfinished = self.path / f"{name}.part"
         try:
-            unfinished.write_bytes(data)
-            os.replace(unfinished, self.path / name)
+            write_atomically(self.path / name, data)
         except OSError as error:
             raise UnwritableFileError(
                 f"{self.path / name} cannot be written: {error.strerror}."
             ) from None
-        finally:
-            with suppress(OSError):
-                unfinished.unlink()
         if name not in self.written:
             self.written.append(name)
 
