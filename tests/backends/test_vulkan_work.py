@@ -69,6 +69,15 @@ class TestTransfers:
         finish()
         assert set(found.tolist()) == {5}
 
+    @pytest.mark.parametrize("nbytes", [3000, 30_001])
+    def test_so_does_one_of_many_slots(self, bench, nbytes):
+        backend, data, found = bench.backend, noise(nbytes), np.zeros(nbytes, np.uint8)
+        backend.write(buffer := backend.allocate(1 << 15), 0, data)
+        finish = backend.start_read(buffer, 0, found)
+        backend.write(backend.allocate(1 << 15), 0, noise(1 << 15, seed=1))
+        finish()
+        np.testing.assert_array_equal(found, data)
+
     def test_small_writes_do_not_wait(self, bench):
         waits = bench.watch("vkWaitSemaphores")
         buffers = [bench.filled(word) for word in range(20)]

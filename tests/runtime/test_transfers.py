@@ -5,6 +5,7 @@ import pytest
 
 import anygemm as ag
 from anygemm.backends.vulkan.copiers import Copiers
+from anygemm.ops import bands
 
 
 @pytest.mark.parametrize("count", [300_001, 10_000_003])
@@ -38,3 +39,21 @@ def test_an_interrupted_transfer_leaves_no_copy_running(monkeypatch):
         ag.asarray(a, "vulkan")
     assert all(it.done() for it in begun)
     assert np.array_equal(ag.asarray(a, "vulkan").numpy(), a)
+
+
+@pytest.mark.parametrize("device", ["vulkan", "webgpu"])
+def test_a_product_from_arrays_goes_in_bands(device, monkeypatch):
+    monkeypatch.setattr(bands, "BAND_BYTES", 1 << 15)
+    monkeypatch.setattr(bands, "LEAST_SIDE", 32)
+    rng = np.random.default_rng(0)
+    a, b, c = (rng.standard_normal(it, np.float32) for it in [(900, 32), (32, 32), (900, 32)])
+    expected = a.astype(float) @ b
+    assert ag.explain(a, b, device=device).problem.m == 512
+    np.testing.assert_allclose(ag.matmul(a, b, device=device), expected, atol=1e-4)
+    summed = expected + c
+    assert ag.gemm(a, b, c, out=c, device=device) is c
+    np.testing.assert_allclose(c, summed, atol=1e-4)
+    both = np.concatenate([a, a])  # a band's result would land on rows that are still to go
+    np.testing.assert_allclose(
+        ag.matmul(both[:900], b, out=both[600:1500], device=device), expected, atol=1e-4
+    )

@@ -57,7 +57,7 @@ class Backend(Protocol):
         """Wait for queued work, and copy from the device at any byte offset."""
 
     def start_read(self, buffer: Buffer, offset: int, into: Bytes) -> Callable[[], None]:
-        """A small `read`, done once the result is called. Until then nothing may write there.
+        """A `read`, done once the result is called. Until then nothing may write there.
 
         On Vulkan, that call does not wait for the work that was queued after this one.
         """

@@ -1,6 +1,7 @@
 """What `matmul`, `gemm` and `conv2d` share: from their arguments to problems, and running those."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any, NamedTuple, cast, get_args
 
 import numpy as np
@@ -14,6 +15,7 @@ from anygemm.core.views import View
 from anygemm.kernels import DENSE_KERNELS, KERNELS
 from anygemm.kernels.matmul.parts.functions import ACTIVATIONS
 from anygemm.ops.arrays import float_array, real_array
+from anygemm.ops.bands import bands_of, run_bands
 from anygemm.ops.batching import broadcast_shape
 from anygemm.ops.compact import compacted
 from anygemm.ops.folding import fold
@@ -140,6 +142,8 @@ class DenseArguments:
         device, engine = self._device, self._engine
         if engine.captures:
             refuse_arrays_while_recording(engine, self._to_host, *self._data)
+        if self._to_host and len(bands := self._bands(call)) > 1:
+            return self._run_bands(call, bands)
         y = self._out
         if not isinstance(y, BaseTensor):
             y = allocated(device, engine, call.y, like=self._anchor)
@@ -157,7 +161,27 @@ class DenseArguments:
         if not call.problems:
             shape = call.y[0].shape
             raise ArgumentError(f"The result has shape {shape}, so there is nothing to plan.")
-        return self._engine.plan(call.problems[0])
+        return self._engine.plan(self._bands(call)[0])
+
+    def _bands(self, call: DenseCall) -> Sequence[DenseMatmul]:
+        """Its first problem whole, or in bands if the rows of x and y can travel by themselves."""
+        x, out = self._data[call.swapped], self._out
+        if not (self._to_host and len(call.problems) == 1 and isinstance(x, np.ndarray)):
+            return call.problems[:1]
+        if isinstance(out, np.ndarray) and (np.may_share_memory(x, out) or not out.flags.carray):
+            return call.problems
+        return bands_of(call.problems[0])
+
+    def _run_bands(self, call: DenseCall, bands: Sequence[DenseMatmul]) -> Array:
+        engine, (view, dtype), others = self._engine, call.y, [*self._data]
+        x = np.ascontiguousarray(others.pop(call.swapped)).ravel().view(np.uint8)
+        memory = {n: resident(it, engine) for n, it in zip(("w", "bias"), others, strict=False)}
+        y = self._out
+        if not isinstance(y, np.ndarray):
+            pages = engine.host_pages.take(prod(view.shape) * dtype.itemsize)
+            y = pages.view(dtype).reshape(view.shape)
+        run_bands(engine, bands, memory, x, np.asarray(y).reshape(-1).view(np.uint8))
+        return y
 
 
 def _on_host(operand: Any, what: str) -> Array:

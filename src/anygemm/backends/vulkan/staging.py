@@ -4,6 +4,7 @@ import ctypes
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,11 +19,17 @@ from anygemm.backends.vulkan.queue import Queue
 
 SLOTS = 8
 SLOT_BYTES = 4 << 20
-AT_ONCE = 8  # pieces that the host is copying
-AHEAD = 4  # pieces that the device is downloading; with those above, they must not fill the ring
+AT_ONCE = 8  # pieces that the host is uploading; they must not fill the ring
 
 Copying = Future[None] | None
 """None for a copy that was made at once."""
+
+
+class _Arrival(NamedTuple):
+    submission: int
+    place: int  # in the ring
+    piece: Bytes
+    whole_bytes: int
 
 
 def _piece_bytes(nbytes: int) -> int:
@@ -48,7 +55,9 @@ class Staging:
         self._slot = 0
         self._filled = 0
         self._copiers = Copiers()
-        self._started: tuple[int, int, Bytes] | None = None  # a download that is still in the ring
+        # The pieces of a download, oldest first: on their way to the ring, and out of it.
+        self._arriving = deque[_Arrival]()
+        self._emptying = deque[tuple[int, Future[None]]]()
 
     def upload(self, buffer: Buffer, offset: int, data: Bytes) -> None:
         target, start, address = buffer.locate(offset, len(data))
@@ -85,69 +94,71 @@ class Staging:
             raise
 
     def download(self, buffer: Buffer, offset: int, into: Bytes) -> None:
-        buffer.locate(offset, len(into))  # which refuses a bad range before any of it is read
-        self._rewind()
-        step = _piece_bytes(len(into))
-        arriving, emptying = deque[tuple[int, int, Bytes]](), deque[Copying]()
-
-        def receive(submission: int, place: int, piece: Bytes) -> None:
-            arrived = self._arrived(submission, place, len(piece))
-            emptying.append(self._copy(piece, arrived, len(into)))
-
-        def finish(leaving: int) -> None:
-            while len(emptying) > leaving:
-                if copying := emptying.popleft():
-                    copying.result()
-
+        self.finish_download()
         try:
-            for done in range(0, len(into), step):
-                arriving.append(self._requested(buffer, offset + done, into[done : done + step]))
-                while arriving and (
-                    len(arriving) > AHEAD or arriving[0][0] <= self._queue.completed
-                ):
-                    receive(*arriving.popleft())
-                finish(leaving=AT_ONCE)
-            while arriving:
-                receive(*arriving.popleft())
-            finish(leaving=0)
+            self.start_download(buffer, offset, into)
+            self.finish_download()
         except BaseException:
-            self._copiers.stop()
+            self._arriving.clear()
             raise
 
     def start_download(self, buffer: Buffer, offset: int, into: Bytes) -> None:
-        """Of one slot at most. `finish_download` fills `into`, if the ring has not had to."""
+        """`finish_download` fills `into`, if the ring has not had to."""
+        source, start, address = buffer.locate(offset, len(into))
         self.finish_download()
         self._rewind()
-        self._started = self._requested(buffer, offset, into)
+        step = _piece_bytes(len(into))
+        try:
+            for done in range(0, len(into), step):
+                piece = into[done : done + step]
+                place = self._reserve(size := len(piece))
+                self._last_use[self._slot] = submission = self._queue.copy(
+                    source,
+                    self._allocation.buffer,
+                    vk.BufferCopy(start + done, place, size),
+                    Footprint([address + done, address + done + size], []),
+                    to_host=True,
+                )
+                self._queue.flush()
+                self._arriving.append(_Arrival(submission, place, piece, len(into)))
+                while self._arriving and self._arriving[0].submission <= self._queue.completed:
+                    self._receive()
+        except BaseException:
+            self._arriving.clear()
+            self._copiers.stop()
+            raise
 
     def finish_download(self) -> None:
-        if self._started:
-            submission, place, into = self._started
-            into[:] = self._arrived(submission, place, len(into))
-            self._started = None
+        while self._arriving:
+            self._receive()
+        while self._emptying:
+            self._await_copy()
 
     def abandon(self) -> None:
         """Drop the view of the mapping, which ends as the device closes."""
         self._copiers.stop()
         self._mapped = np.empty(0, np.uint8)
 
-    def _requested(self, buffer: Buffer, offset: int, piece: Bytes) -> tuple[int, int, Bytes]:
-        source, start, address = buffer.locate(offset, size := len(piece))
-        place = self._reserve(size)
-        self._last_use[self._slot] = submission = self._queue.copy(
-            source,
-            self._allocation.buffer,
-            vk.BufferCopy(start, place, size),
-            Footprint([address, address + size], []),
-            to_host=True,
-        )
-        self._queue.flush()
-        return submission, place, piece
+    def _receive(self) -> None:
+        """Have the host copy out the oldest piece, once it is in the ring."""
+        submission, place, piece, whole_bytes = self._arriving[0]
+        try:
+            self._queue.wait(submission)
+            invalidate, size = self._device.calls.vkInvalidateMappedMemoryRanges, len(piece)
+            self._make_coherent(invalidate, place, size)
+            if copying := self._copy(piece, self._mapped[place : place + size], whole_bytes):
+                self._emptying.append((place, copying))
+            self._arriving.popleft()
+        except BaseException:
+            self._copiers.stop()
+            raise
 
-    def _arrived(self, submission: int, place: int, size: int) -> Bytes:
-        self._queue.wait(submission)
-        self._make_coherent(self._device.calls.vkInvalidateMappedMemoryRanges, place, size)
-        return self._mapped[place : place + size]
+    def _await_copy(self) -> None:
+        try:
+            self._emptying.popleft()[1].result()
+        except BaseException:
+            self._copiers.stop()
+            raise
 
     def _copy(self, target: Bytes, source: Bytes, whole_bytes: int) -> Copying:
         if whole_bytes > SLOT_BYTES:  # a small transfer is not worth waking threads
@@ -157,16 +168,18 @@ class Staging:
 
     def _rewind(self) -> None:
         """An idle ring starts again, so that a loop's transfers stay in the host's caches."""
-        if self._queue.completed == self._queue.latest:
-            self.finish_download()
+        if self._queue.completed == self._queue.latest and not (self._arriving or self._emptying):
             self._slot = self._filled = 0
 
     def _reserve(self, size: int) -> int:
         """The place of bytes in the ring that no work uses."""
         if self._filled + size > SLOT_BYTES:
             self._queue.flush()
-            self.finish_download()
             following = (self._slot + 1) % SLOTS
+            while self._arriving and self._arriving[0].place // SLOT_BYTES == following:
+                self._receive()
+            while self._emptying and self._emptying[0][0] // SLOT_BYTES == following:
+                self._await_copy()
             self._queue.wait(self._last_use[following])
             self._slot, self._filled = following, 0
         place = self._slot * SLOT_BYTES + self._filled
