@@ -11,9 +11,8 @@ import numpy as np
 
 import anygemm as ag
 from anygemm.core.op import ERROR_BOUNDS
-from anygemm.formats import FORMATS
 from anygemm.measure.timing import WARM_UP, median_seconds
-from anygemm.measure.workloads import Matrix, Workload
+from anygemm.measure.workloads import Matrix, Workload, random_rows
 from benchmarks.scoreboard import tables
 from benchmarks.scoreboard.part import OURS, Options, Part, Reading, Readings
 
@@ -22,11 +21,11 @@ CALLS = {"call with out=": "With `out=`", "call": "Without"}
 
 
 def measure(options: Options) -> Iterator[Reading]:
-    shape, rounds = ((64, 256), 1) if options.tiny else ((4096, 14336), 9)
+    shape, rounds = ((64, 256), 1) if options.tiny else ((4096, 14336), 5)
     compileall.compile_dir(ag.__path__[0], quiet=2)  # as pip does
     yield Reading({"what": "import"}, OURS, *median_seconds([import_seconds], 0.0, rounds))
     for format in ("Q4_K", "Q5_K", "Q6_K"):
-        raw, weights = FORMATS[format].random_rows(np.random.default_rng(0), *shape), []
+        raw, weights = random_rows(format, *shape), []
         upload = partial(upload_seconds, weights, raw, format, shape)
         (seconds,) = median_seconds([upload], 0.0, rounds)
         yield Reading({"what": "bytes a second", "format": format}, OURS, raw.nbytes / seconds)
@@ -34,11 +33,11 @@ def measure(options: Options) -> Iterator[Reading]:
 
     matrix = Matrix(raw, format, shape, ag.device())
     for m in (1,) if options.tiny else (1, 16, 128, 512, 4096):
-        work = Workload(matrix, m)
+        work = Workload(matrix, m, checked_rows=64)
         for what, out in zip(CALLS, (work.output, None), strict=True):
             last: list[ag.Tensor] = []
             burst = partial(call_seconds, work, out, last)
-            (seconds,) = median_seconds([burst], 0.0 if options.tiny else WARM_UP / 4, 2 * rounds)
+            (seconds,) = median_seconds([burst], 0.0 if options.tiny else WARM_UP / 8, 3 * rounds)
             error = work.error(last[0].numpy())
             yield Reading({"what": what, "m": m}, OURS, seconds, "", error, ERROR_BOUNDS["f16"])
 

@@ -21,7 +21,7 @@ ATTENTION_BOUND = 2e-3
 
 def measure_arrays(options: Options) -> Iterator[Reading]:
     """By the host's clock. Each side's last result is alive while it makes the next."""
-    side, pace = (64, (0.0, 1)) if options.tiny else (4096, (WARM_UP, 15))
+    side, pace = (64, (0.0, 1)) if options.tiny else (4096, (WARM_UP, 9))
     a, b = np.random.default_rng(0).standard_normal((2, side, side), np.float32)
     for name, product in [(OURS, ag.matmul), *[(NUMPY, np.matmul)] * (not options.ours)]:
         last = [product(a, b)]
