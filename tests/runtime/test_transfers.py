@@ -25,20 +25,18 @@ def test_pages_are_used_again_only_when_no_view_is_left():
     assert twos.numpy().ctypes.data == address != decoy.ctypes.data
 
 
-def test_an_interrupted_transfer_leaves_no_copy_running(monkeypatch):
-    a, start, begun = np.arange(1 << 21, dtype=np.int32), Copiers.start, []
+def test_a_download_that_fails_writes_nothing_later(monkeypatch):
+    a, out = np.ones((4, 4), np.float32), np.zeros((4, 4), np.float32)
+    t = ag.asarray(a, "vulkan")
+    ag.matmul(t, t)
 
-    def interrupted(self, target, source):
-        if len(begun) == 3:
-            raise KeyboardInterrupt
-        begun.append(start(self, target, source))
-        return begun[-1]
+    def interrupted(*_):
+        raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Copiers, "start", interrupted)
-        ag.asarray(a, "vulkan")
-    assert all(it.done() for it in begun)
-    assert np.array_equal(ag.asarray(a, "vulkan").numpy(), a)
+        patch.setattr(Copiers, "copy", interrupted)
+        ag.matmul(t, t, out=out)
+    assert np.array_equal(t.numpy(), a) and not out.any()
 
 
 @pytest.mark.parametrize("device", ["vulkan", "webgpu"])

@@ -10,7 +10,7 @@ from anygemm.core.ops.matmul import ITEM_BYTES, DenseMatmul, Strided
 from anygemm.runtime.engine import Engine
 from anygemm.runtime.pool import Allocation
 
-BAND_BYTES = 8 << 20  # of x or of y; three fit Vulkan's staging ring
+BAND_BYTES = 16 << 20  # of x or of y; one of each fits Vulkan's staging ring
 LEAST_SIDE = 1024  # of N and K; a narrower product is a small part of its transfers
 ROWS_TOGETHER = 256  # whole blocks of any kernel
 _MOST_BANDS = 16  # each has a plan of its own

@@ -1,9 +1,8 @@
-"""Transfers, through a ring of mapped slots: threads fill some while the device copies others."""
+"""Transfers, through a ring of mapped slots: the host fills one while the device copies others."""
 
 import ctypes
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
@@ -17,24 +16,14 @@ from anygemm.backends.vulkan.hazards import Footprint
 from anygemm.backends.vulkan.memory import Allocation, Buffer, aligned
 from anygemm.backends.vulkan.queue import Queue
 
-SLOTS = 8
-SLOT_BYTES = 4 << 20
-AT_ONCE = 8  # pieces that the host is uploading; they must not fill the ring
-
-Copying = Future[None] | None
-"""None for a copy that was made at once."""
+SLOTS = 4
+SLOT_BYTES = 8 << 20  # the host copies it in far longer than waking threads and submitting take
 
 
 class _Arrival(NamedTuple):
     submission: int
     place: int  # in the ring
     piece: Bytes
-    whole_bytes: int
-
-
-def _piece_bytes(nbytes: int) -> int:
-    """Pieces fill their slots, and each takes the host far longer than a submission does."""
-    return SLOT_BYTES // (2 if nbytes > 2 * SLOT_BYTES else 4)
 
 
 class Staging:
@@ -55,43 +44,26 @@ class Staging:
         self._slot = 0
         self._filled = 0
         self._copiers = Copiers()
-        # The pieces of a download, oldest first: on their way to the ring, and out of it.
-        self._arriving = deque[_Arrival]()
-        self._emptying = deque[tuple[int, Future[None]]]()
+        self._arriving = deque[_Arrival]()  # what is left of a download, oldest first
 
     def upload(self, buffer: Buffer, offset: int, data: Bytes) -> None:
         target, start, address = buffer.locate(offset, len(data))
         self._rewind()
-        step, filling = _piece_bytes(len(data)), deque[tuple[Copying, int, int, int]]()
-
-        def send(copying: Copying, place: int, done: int, size: int) -> None:
-            if copying:
-                copying.result()
+        for done in range(0, len(data), SLOT_BYTES):
+            piece = data[done : done + SLOT_BYTES]
+            place = self._reserve(size := len(piece))
+            self._copiers.copy(self._mapped[place : place + size], piece)
             self._make_coherent(self._device.calls.vkFlushMappedMemoryRanges, place, size)
             written = [address + done, address + done + size]
-            self._last_use[place // SLOT_BYTES] = self._queue.copy(
+            self._last_use[self._slot] = self._queue.copy(
                 self._allocation.buffer,
                 target,
                 vk.BufferCopy(place, start + done, size),
                 Footprint(written, written),
                 to_host=False,
             )
-            if len(data) > step and not (filling and filling[0][0] and filling[0][0].done()):
+            if len(data) >= SLOT_BYTES:
                 self._queue.flush()
-
-        try:
-            for done in range(0, len(data), step):
-                piece = data[done : done + step]
-                place = self._reserve(size := len(piece))
-                copying = self._copy(self._mapped[place : place + size], piece, len(data))
-                filling.append((copying, place, done, size))
-                if not copying or len(filling) >= AT_ONCE:
-                    send(*filling.popleft())
-            while filling:
-                send(*filling.popleft())
-        except BaseException:  # Ctrl-C must leave no thread writing to the ring
-            self._copiers.stop()
-            raise
 
     def download(self, buffer: Buffer, offset: int, into: Bytes) -> None:
         self.finish_download()
@@ -107,10 +79,9 @@ class Staging:
         source, start, address = buffer.locate(offset, len(into))
         self.finish_download()
         self._rewind()
-        step = _piece_bytes(len(into))
         try:
-            for done in range(0, len(into), step):
-                piece = into[done : done + step]
+            for done in range(0, len(into), SLOT_BYTES):
+                piece = into[done : done + SLOT_BYTES]
                 place = self._reserve(size := len(piece))
                 self._last_use[self._slot] = submission = self._queue.copy(
                     source,
@@ -120,19 +91,14 @@ class Staging:
                     to_host=True,
                 )
                 self._queue.flush()
-                self._arriving.append(_Arrival(submission, place, piece, len(into)))
-                while self._arriving and self._arriving[0].submission <= self._queue.completed:
-                    self._receive()
-        except BaseException:
+                self._arriving.append(_Arrival(submission, place, piece))
+        except BaseException:  # nothing may write to `into` later
             self._arriving.clear()
-            self._copiers.stop()
             raise
 
     def finish_download(self) -> None:
         while self._arriving:
             self._receive()
-        while self._emptying:
-            self._await_copy()
 
     def abandon(self) -> None:
         """Drop the view of the mapping, which ends as the device closes."""
@@ -140,35 +106,15 @@ class Staging:
         self._mapped = np.empty(0, np.uint8)
 
     def _receive(self) -> None:
-        """Have the host copy out the oldest piece, once it is in the ring."""
-        submission, place, piece, whole_bytes = self._arriving[0]
-        try:
-            self._queue.wait(submission)
-            invalidate, size = self._device.calls.vkInvalidateMappedMemoryRanges, len(piece)
-            self._make_coherent(invalidate, place, size)
-            if copying := self._copy(piece, self._mapped[place : place + size], whole_bytes):
-                self._emptying.append((place, copying))
-            self._arriving.popleft()
-        except BaseException:
-            self._copiers.stop()
-            raise
-
-    def _await_copy(self) -> None:
-        try:
-            self._emptying.popleft()[1].result()
-        except BaseException:
-            self._copiers.stop()
-            raise
-
-    def _copy(self, target: Bytes, source: Bytes, whole_bytes: int) -> Copying:
-        if whole_bytes > SLOT_BYTES:  # a small transfer is not worth waking threads
-            return self._copiers.start(target, source)
-        target[:] = source
-        return None
+        submission, place, piece = self._arriving[0]
+        self._queue.wait(submission)
+        self._make_coherent(self._device.calls.vkInvalidateMappedMemoryRanges, place, len(piece))
+        self._copiers.copy(piece, self._mapped[place : place + len(piece)])
+        self._arriving.popleft()
 
     def _rewind(self) -> None:
         """An idle ring starts again, so that a loop's transfers stay in the host's caches."""
-        if self._queue.completed == self._queue.latest and not (self._arriving or self._emptying):
+        if self._queue.completed == self._queue.latest and not self._arriving:
             self._slot = self._filled = 0
 
     def _reserve(self, size: int) -> int:
@@ -178,8 +124,6 @@ class Staging:
             following = (self._slot + 1) % SLOTS
             while self._arriving and self._arriving[0].place // SLOT_BYTES == following:
                 self._receive()
-            while self._emptying and self._emptying[0][0] // SLOT_BYTES == following:
-                self._await_copy()
             self._queue.wait(self._last_use[following])
             self._slot, self._filled = following, 0
         place = self._slot * SLOT_BYTES + self._filled
