@@ -26,6 +26,7 @@ INTERFACES = {OURS: "vulkan", f"{OURS} WebGPU": "webgpu"}
 DTYPES = {"f32": np.float32, "f16": np.float16}
 PEER_BOUNDS = {"f32": 1e-5, "f16": 3e-2}  # it may sum in f16
 CHECKED_ROWS = 6
+WORKERS = 8  # each opens the GPU three times, which the driver is slow to allow
 SWEEP_SHAPES, TIMED_SHAPES = 420, 42
 RANGES = (64, 4096), (512, 5120), (64, 4096)  # of M, N and K
 
@@ -94,15 +95,15 @@ def measure(options: Options) -> Iterator[Reading]:
         for shape in shapes
     ]
     wanted = [it for it in cases if options.wants(it[0])]
-    items = [wanted[first : first + 3] for first in range(0, len(wanted), 3)]  # they are small
-    return time_sides(prepare, items, [*INTERFACES, ORT], Pace(0.02, 5), options)
+    items = [wanted[at::WORKERS] for at in range(min(len(wanted), WORKERS))]
+    return time_sides(prepare, items, [*INTERFACES, ORT], Pace(0.01, 3), options)
 
 
 def prepare(options: Options, share: Sequence[list], stack: ExitStack) -> Iterator[Entry]:
     for case, shape in (it for item in share for it in item):
         rng, dtype = np.random.default_rng(shape[:3]), DTYPES[case["type"]]
         a, b = (rng.standard_normal(size, np.float32).astype(dtype) for size in shape.sizes[:2])
-        count = 4 if options.tiny else 4 * min(max(int(3e10 / shape.work), 2), 64)  # some 8 ms
+        count = 4 if options.tiny else 2 * min(max(int(3e10 / shape.work), 1), 128)  # some 4 ms
         for side in INTERFACES:
             yield our_entry(case, side, shape, a, b, count, options.kernel)
         if not options.ours:
