@@ -31,7 +31,7 @@ def plan_embedding(lookup: Embedding, caps: Caps) -> Iterator[Dispatch]:
             table = Extent(f"w{slab}", 0, packing.slab_bytes(rows, w.k))
             params = {**common, **slab_params(packing, rows, w.k), "first_row": stop - rows}
             buffers = {"ids": ids.extent, "y": y.extent, "w": table}
-            yield Dispatch(shader, buffers, params, (len(tokens), 1, 1))
+            yield Dispatch(shader, buffers, params, (len(tokens), max(k_tiles, 1), 1))
 
 
 def _output(lookup: Embedding, caps: Caps) -> Output:

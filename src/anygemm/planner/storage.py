@@ -21,10 +21,18 @@ _MOST_FILL = 1.03  # zero rows that fill the last tile may add this much memory
 
 
 def plan_storage(
-    format: Format, n: int, k: int, layout: str | None, caps: Caps, table: Table | None = None
+    format: Format,
+    n: int,
+    k: int,
+    layout: str | None,
+    caps: Caps,
+    table: Table | None = None,
+    on_host: bool = False,
 ) -> Stored:
     """Choose a layout, unless one is given, and cut the rows into slabs that one binding holds."""
-    room = min(caps.max_binding_bytes, caps.max_buffer_bytes, MOST_SLAB_BYTES)
+    # A table on the host is not repacked, and each of its slabs costs a look-up a dispatch.
+    most_bytes = _MOST_BANK_BYTES if on_host and layout == "rows" else MOST_SLAB_BYTES
+    room = min(caps.max_binding_bytes, caps.max_buffer_bytes, most_bytes)
     if layout is None and table:
         tuned = table.layout_for(Shape(format.name, n, k))
         if tuned in LAYOUTS and find_packing(format, tuned).slab_bytes(1, k) <= room:

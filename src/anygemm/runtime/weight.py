@@ -121,7 +121,8 @@ def uploaded(
     target = discovery.device(device)
     engine = target._engine()  # noqa: SLF001
     layout = layout or settings.default_layout()
-    stored = plan_storage(FORMATS[format], raw.shape[-2], k, layout, engine.caps, engine.table)
+    sizes = raw.shape[-2], k
+    stored = plan_storage(FORMATS[format], *sizes, layout, engine.caps, engine.table, on_host)
     if raw.ndim > 2:
         stored = in_banks(stored, prod(raw.shape[:-2]), engine.caps)
     return Weight(target, engine, stored, raw, on_host)

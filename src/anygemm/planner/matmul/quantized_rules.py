@@ -28,6 +28,7 @@ from anygemm.kernels.matmul.quantized.packed import Packed
 from anygemm.kernels.matmul.quantized.packed_f16 import PackedF16
 from anygemm.kernels.matmul.quantized.packed_int8 import PackedInt8
 from anygemm.kernels.matmul.quantized.prepare import SQUARED_TOGETHER, Prepare
+from anygemm.kernels.matmul.quantized.prepare_joining import PrepareJoining
 from anygemm.kernels.matmul.quantized.prepare_slices import PrepareSlices
 from anygemm.kernels.matmul.quantized.slice_tiles import SliceTiles
 from anygemm.kernels.matmul.quantized.slices import SliceOrder
@@ -288,12 +289,15 @@ def takes_post_norm(problem: QuantizedMatmul, caps: Caps, choice: Choice) -> boo
     shared = kernel.shared_bytes_for(format) + kernel.norm_bytes + kernel.post_norm_bytes
     return (
         shared <= caps.max_shared_bytes
+        and problem.w.k <= 8 * caps.max_invocations  # an octet each of four operands, in registers
         and len(problem.inputs) + len(problem.outputs) <= caps.max_bindings
         and (not problem.prologue or takes_prologue(problem, caps, choice))
     )
 
 
-def prepare_shader(x: Input, order: Order, k_tiles: int, caps: Caps) -> Prepare | PrepareSlices:
+def prepare_shader(
+    x: Input, order: Order, k_tiles: int, caps: Caps
+) -> Prepare | PrepareJoining | PrepareSlices:
     """For f16, the smallest workgroup, of a few sizes, that holds a token in registers."""
     if isinstance(order, SliceOrder):
         return PrepareSlices(x, order, caps.f16_subnormals)
@@ -302,6 +306,10 @@ def prepare_shader(x: Input, order: Order, k_tiles: int, caps: Caps) -> Prepare 
     assert size
     octets = -(-k_tiles // order.parts) * order.lanes * len(order.format.octets)
     most = min(size, caps.max_subgroups, caps.max_invocations // size)
+    if x.post_norm:
+        turns = -(-k_tiles * order.k_tile_octets // size)  # of a subgroup
+        held = -(-turns // most)
+        return PrepareJoining(x, order, caps.f16_subnormals, size, -(-turns // held), held)
     subgroups = min(most, power_above(-(-octets // (2 * size))))
     held = 2 if octets <= 2 * subgroups * size else 4
     if x.glu and order.parts == 1 and octets <= 3 * (subgroups // 2) * size:

@@ -10,7 +10,6 @@ from anygemm.lang import (
     Memory,
     Value,
     Var,
-    barrier,
     f32,
     f32x4,
     fma,
@@ -18,12 +17,9 @@ from anygemm.lang import (
     loop,
     minimum,
     select,
-    subgroup_add,
     typed,
     u32,
     u32x2,
-    vector,
-    when,
 )
 from anygemm.lang.halves import widen
 
@@ -56,8 +52,7 @@ class InputReader:
     """The buffer `x`, and `up` or `norm`. Tokens past the end read as the last.
 
     A GLU is applied as x is read. A norm is left to the kernel, in two steps: `weighted` at once,
-    and `norm_scale` when it has seen the whole row. A post-norm is applied as x is read, by a
-    workgroup of one token, between `start_joining` and `write_joined`.
+    and `norm_scale` when it has seen the whole row.
     """
 
     def __init__(self, b: Builder, spec: Input) -> None:
@@ -65,29 +60,12 @@ class InputReader:
         words = b.buffer("x", u32)
         self._tokens, self._k = b.param("m"), b.param("k")
         self._offset, self._token_at = b.param("x_offset"), b.stride("x_row_stride")
-        self._x = _Rows(b, words, spec, self._k)
+        self._x = Rows(b, words, spec, self._k)
         if spec.glu:
-            self._up = _Rows(b, b.buffer("up", u32), spec, self._k)
+            self._up = Rows(b, b.buffer("up", u32), spec, self._k)
         if spec.norm:
             weight = Input("f32", spec.aligned)
-            self._weight = _Rows(b, b.buffer("norm", u32), weight, self._k, contiguous=True)
-        self._joining: _Joining | None = None
-
-    def start_joining(self, row: Value) -> None:
-        """The whole workgroup finds the post-norm's scale, if there is one."""
-        if self._spec.post_norm:
-            squares = _over_workgroup(self._b, self.share_of_squares(row, 1))
-            self._joining = _Joining(self._b, self._spec, self._k, squares)
-
-    def write_joined(self, row: Value, is_writer: Value) -> None:
-        """One workgroup of each token does."""
-        b = self._b
-        if self._joining:
-            joined = b.buffer("joined", f32x4, writable=True)
-            with when(is_writer), loop(b.invocation * 8, self._k, 8 * b.program.invocations) as k:
-                values = self.octet(row, k, inside=True)
-                for half in (0, 1):
-                    joined[row + (k >> 2) + half] = vector(values[4 * half : 4 * half + 4])
+            self._weight = Rows(b, b.buffer("norm", u32), weight, self._k, contiguous=True)
 
     def row(self, token: Value) -> Value:
         """Where a token starts, for `octet`."""
@@ -102,8 +80,6 @@ class InputReader:
         `inside` promises that they lie in a block of the row, which saves a check.
         """
         values = self._x.octet(row, k, further, inside)
-        if self._joining:
-            return self._joining.octet(values, row, k, further, inside)
         if not self._spec.glu:
             return values
         apart = self._place(self._b.param("up_offset")) - self._place(self._offset)
@@ -139,37 +115,8 @@ class InputReader:
         return total.value
 
 
-class _Joining:
-    """The buffers `stream`, `post_norm` and `gain`."""
-
-    def __init__(self, b: Builder, spec: Input, k: Value, squares: Value) -> None:
-        self._stream = _Rows(b, b.buffer("stream", u32), spec, k)
-        self._weight = _Rows(b, b.buffer("post_norm", u32), spec, k, contiguous=True)
-        self._gain = b.buffer("gain", f32)[0] if spec.gain else None
-        self._scale = inverse_sqrt(squares / k.to(f32) + b.param("post_epsilon").bitcast(f32))
-
-    def octet(
-        self, branch: Sequence[Value], row: Value, k: Value, further: int, inside: bool
-    ) -> list[Value]:
-        stream = self._stream.octet(row, k, further, inside)
-        weights = self._weight.octet(typed(0, u32), k, further, inside)
-        sums = map(fma, (x * self._scale for x in branch), weights, stream)
-        return [it if self._gain is None else it * self._gain for it in sums]
-
-
-def _over_workgroup(b: Builder, share: Value) -> Value:
-    """The sum, in every invocation. It takes a word of shared memory for each subgroup."""
-    assert b.program.subgroup_size
-    count = b.program.invocations // b.program.subgroup_size
-    sums, total = b.shared("branch_squares", f32, count), subgroup_add(share)
-    with when(b.lane.eq(0)):
-        sums[b.subgroup] = total
-    barrier()
-    return sum((sums[it] for it in range(1, count)), sums[0])
-
-
 @dataclass(frozen=True)
-class _Rows:
+class Rows:
     b: Builder
     words: Memory
     spec: Input

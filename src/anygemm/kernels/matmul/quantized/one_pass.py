@@ -16,6 +16,7 @@ from anygemm.kernels.matmul.parts.activations import InputReader
 from anygemm.kernels.matmul.parts.fragments import Fragments, matrix_types, order_refusal
 from anygemm.kernels.matmul.parts.norm import RunningNorm
 from anygemm.kernels.matmul.parts.output import OutputWriter
+from anygemm.kernels.matmul.parts.post_norm import JoiningReader
 from anygemm.kernels.matmul.parts.prepared import narrow_octet
 from anygemm.kernels.matmul.parts.scaling import (
     LARGEST_EXPONENT,
@@ -101,7 +102,8 @@ class OnePass(MatrixKernel):
     def trace(self, b: Builder, operands: Operands) -> None:
         assert operands.x is not None
         fragments, lane = Fragments.of(self.tile), b.lane
-        w, x = WeightReader(b, operands.packing), InputReader(b, operands.x)
+        w = WeightReader(b, operands.packing)
+        x = (JoiningReader if operands.x.post_norm else InputReader)(b, operands.x)
         y = OutputWriter(b, operands.y)
         first_token, first_row = b.workgroup[0] * self.block_m, b.workgroup[1] * self.block_n
         own_rows, k_group = self.block_n // self.row_groups, self.k_group(b)
@@ -116,7 +118,8 @@ class OnePass(MatrixKernel):
         accumulators = _Accumulators(columns, row_tiles)
         residual = y.fetch_residual(first_token, first_row, self.block_m, self.block_n)
         norm = RunningNorm(b, x, self.block_m, self.k_groups) if x.has_norm else None
-        x.start_joining(x_row)
+        if isinstance(x, JoiningReader):
+            x.start(x_row)
         with stream.each_k_tile() as k_tile:
             k_tile.fetch_all(together=bool(self.together))
             octets = columns.read(x, x_row, k_tile.index, norm)
@@ -143,7 +146,8 @@ class OnePass(MatrixKernel):
             token, row = first_token + at // self.block_n, first_row + at % self.block_n
             total = sum(others, partial[at])
             y.write(token, row, total * norm.scale(at // self.block_n) if norm else total, residual)
-        x.write_joined(x_row, (b.workgroup[1] | b.workgroup[2]).eq(0))
+        if isinstance(x, JoiningReader):
+            x.finish(x_row)
 
 
 class _Columns:

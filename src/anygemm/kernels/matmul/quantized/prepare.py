@@ -74,18 +74,15 @@ class Prepare:
                 values = values if scale is None else [value * scale for value in values]
                 prepared[order.at(token, k_tiles, *place(item))] = narrow_octet(values, factor)
 
-            x.start_joining(row)
             items = [b.invocation + i * threads for i in range(self.held)]
             squares = Var(typed(0.0, f32)) if x.has_norm else None
             held, rest = [read(item, squares) for item in items], b.invocation + self.held * threads
             if squares and order.parts > 1:  # every part sums the whole row
                 squares.value = x.share_of_squares(row, SQUARED_TOGETHER)
-            largest = Var(_largest([value for values in held for value in values]))
+            largest = Var(largest_of([value for values in held for value in values]))
             with loop(rest, count, threads) as item:
-                largest.value = maximum(largest.value, _largest(read(item, squares)))
-            bound, total = self._over_workgroup(
-                b, largest.value, squares.value if squares else None
-            )
+                largest.value = maximum(largest.value, largest_of(read(item, squares)))
+            bound, total = over_workgroup(b, largest.value, squares.value if squares else None)
             scale = None if total is None else x.norm_scale(total)
             if scale is not None:
                 bound = magnitude_bits(bound.bitcast(f32) * scale)
@@ -99,27 +96,27 @@ class Prepare:
                 write(item, read(item))
             with when(b.invocation.eq(0)):
                 prepared.view(u32)[b.param("x_scales") + token * order.parts + part] = exponent
-            x.write_joined(row, b.workgroup[1].eq(0))
         return b.program
 
-    def _over_workgroup(
-        self, b: Builder, largest: Value, total: Value | None
-    ) -> tuple[Value, Value | None]:
-        """The maximum of the one and the sum of the other, behind one barrier."""
-        largest, total = subgroup_max(largest), None if total is None else subgroup_add(total)
-        if self.subgroups == 1:
-            return largest, total
-        maxima = b.shared("maxima", u32, self.subgroups)
-        sums = None if total is None else b.shared("sums", f32, self.subgroups)
-        with when(b.lane.eq(0)):
-            maxima[b.subgroup] = largest
-            if sums and total is not None:
-                sums[b.subgroup] = total
-        barrier()
-        own = minimum(b.lane, self.subgroups - 1)
-        total = subgroup_add(select(b.lane < self.subgroups, sums[own], 0.0)) if sums else None
-        return subgroup_max(maxima[own]), total
+
+def over_workgroup(b: Builder, largest: Value, total: Value | None) -> tuple[Value, Value | None]:
+    """The maximum of the one and the sum of the other, behind one barrier."""
+    assert b.program.subgroup_size
+    subgroups = b.program.invocations // b.program.subgroup_size
+    largest, total = subgroup_max(largest), None if total is None else subgroup_add(total)
+    if subgroups == 1:
+        return largest, total
+    maxima = b.shared("maxima", u32, subgroups)
+    sums = None if total is None else b.shared("sums", f32, subgroups)
+    with when(b.lane.eq(0)):
+        maxima[b.subgroup] = largest
+        if sums and total is not None:
+            sums[b.subgroup] = total
+    barrier()
+    own = minimum(b.lane, subgroups - 1)
+    total = subgroup_add(select(b.lane < subgroups, sums[own], 0.0)) if sums else None
+    return subgroup_max(maxima[own]), total
 
 
-def _largest(values: list[Value]) -> Value:
+def largest_of(values: list[Value]) -> Value:
     return reduce(maximum, map(magnitude_bits, values))
