@@ -199,3 +199,14 @@ def test_activations_over_all_of_f32(device, splits, activation):
 def test_activations_keep_a_nan(activation):
     w = Sample.random("F32", 3, 4).on("sim:minimal")
     assert np.isnan(ag.linear(np.full(4, np.nan, np.float32), w, None, activation)).all()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "n", "splits", "dtype"), [("few_rows", 37, 9, "f2"), ("direct", 132, 3, "f4")]
+)
+def test_the_last_workgroup_adds_the_splits_of_a_small_block(kernel, n, splits, dtype):
+    sample, choice = Sample.random("Q8_0", n, 1152), configured(kernel, "sim:nvidia", splits)
+    x, bias = gaussian(choice.kernel.block_m + 1, 1152, dtype=dtype), gaussian(n)
+    plan = check(x, sample, "sim:nvidia", choice, bias=bias, activation="relu")
+    assert plan.splits == splits
+    assert [it.shader.name for it in plan.dispatches] == ["prepare", kernel]

@@ -73,6 +73,11 @@ class Memory:
     def atomic_or(self, index: Index, bits: Value) -> None:
         self._atomic("atomic_or", index, bits)
 
+    def arrive(self, index: Index) -> Value:
+        """Count this invocation in. It gives how many came before, and sees what they stored."""
+        self._require_atomics("arrive")
+        return Value(emit("arrive", u32, self._at(index), attr=self._array))
+
     def store_bits(self, index: Index, shift: Value, mask: int, bits: Value) -> None:
         """Set a part of a word whose rest may be another workgroup's, in any order."""
         self.atomic_and(index, typed(mask, u32) << shift ^ 0xFFFFFFFF)
@@ -97,9 +102,13 @@ class Memory:
         return typed(index, u32).op
 
     def _atomic(self, name: str, index: Index, bits: Value) -> None:
+        self._require_atomics(name)
+        self._write(name, index, bits)
+
+    def _require_atomics(self, name: str) -> None:
         if self._array.binding is None or self._array.element != u32:
             raise TypeError(f"`{name}` needs a buffer of u32")
-        self._write(name, index, bits)
+        self._require_writable()
 
     def _write(self, name: str, index: Index, value: Operand) -> None:
         self._require_writable()
@@ -140,11 +149,13 @@ class Builder:
         open_blocks.reset(self._outer[0])
         _tracing.reset(self._outer[1])
 
-    def buffer(self, name: str, element: Type, *, writable: bool = False) -> Memory:
+    def buffer(
+        self, name: str, element: Type, *, writable: bool = False, coherent: bool = False
+    ) -> Memory:
         """Declare the next storage buffer; asking for a name again gives the same one."""
         if (slot := BufferSlot(name, writable)) not in self.program.buffers:
             self.program = replace(self.program, buffers=(*self.program.buffers, slot))
-        array = Array(name, element, binding=self.program.buffers.index(slot))
+        array = Array(name, element, self.program.buffers.index(slot), coherent=coherent)
         return Memory(array, writable, self._starts.get(name))
 
     def shared(self, name: str, element: Type, length: int) -> Memory:
@@ -259,5 +270,5 @@ def when(condition: Value) -> Iterator[None]:
         yield
 
 
-def barrier() -> None:
-    emit("barrier", None)
+def barrier(*, buffers: bool = False) -> None:
+    emit("barrier", None, attr=buffers)

@@ -37,11 +37,14 @@ Memory
   load             index               the `Array`; indices are u32 and count its elements
   store            index, value        the `Array`
   atomic_and atomic_or  index, value   the `Array`, a buffer of u32; no result
+  arrive           index               the same; adds 1, and gives the count before. It orders
+                                       coherent buffers between the invocations that arrive there
 
 Control
   loop             start, stop, step   one block; the operation's value is the u32 counter
   if               condition           one block
-  barrier                              for the workgroup, ordering its shared memory
+  barrier                              for the workgroup, ordering its shared memory; if the
+                                       attribute is true, its coherent buffers too
 
 Cooperative matrices, which every lane of a subgroup must reach together
   matrix_splat     scalar
@@ -73,6 +76,8 @@ class Array:
     element: Type
     binding: int | None = None  # None for shared memory
     length: int = 0  # of shared memory, in elements
+    coherent: bool = False
+    """Workgroups may read each other's stores. Only programs with matrices can have this."""
 
 
 @dataclass(frozen=True)

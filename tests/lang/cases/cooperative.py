@@ -178,6 +178,25 @@ def atomics_beside_matrices(run: Runner) -> None:
 
 
 @CASES.add(needs=("tiles",))
+def the_last_to_arrive_sees_all_stores(run: Runner) -> None:
+    count, lanes = 40, _lanes(run)
+    with _builder(run, "arrivals") as b:
+        stored = b.buffer("stored", u32, writable=True, coherent=True)
+        counts, own = b.buffer("counts", u32, writable=True), b.workgroup[0]
+        one = Matrix.splat(_matrix_types(run)["sum"], 1.0)[0].to(u32)
+        stored[own * lanes + b.invocation] = own + one
+        lang.barrier(buffers=True)
+        with lang.when(b.invocation.eq(0)):
+            counts[own + 2] = before = counts.arrive(0)
+            with lang.when(before.eq(count - 1)), lang.loop(0, count * lanes) as at:
+                counts[1] = counts[1] + stored[at]
+    counts = np.zeros(count + 2, np.uint32)
+    run(b, np.zeros(count * lanes, np.uint32), counts, grid=(count, 1, 1))
+    assert_array_equal(counts[:2], [count, lanes * count * (count + 1) // 2])
+    assert_array_equal(np.sort(counts[2:]), np.arange(count))
+
+
+@CASES.add(needs=("tiles",))
 def matrices_element_by_element(run: Runner) -> None:
     of = _matrix_types(run)["sum"]
     size = of.rows * of.columns

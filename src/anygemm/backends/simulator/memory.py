@@ -92,6 +92,18 @@ class Memory:
         index, bits = active_only(mask, index, bits)
         combine.at(elements, index, bits)
 
+    def arrive(self, array: Array, index: Scalars) -> Scalars:
+        """In a shuffled order, since a GPU keeps to none."""
+        counters, mask = self._view(array), self.groups.mask
+        index = _within(array, len(counters), index, mask, "atomic")
+        shape = np.broadcast_shapes(self._rows.shape, self.each_invocation.shape)
+        index, before = np.broadcast_to(index, shape), np.zeros(shape, np.uint32)
+        arriving = np.argwhere(np.broadcast_to(True if mask is None else mask, shape))
+        for at in np.random.default_rng(0).permutation(arriving):
+            before[*at] = counters[index[*at]]
+            counters[index[*at]] += 1
+        return before
+
     def barrier(self) -> None:
         arrived = self.groups.active_workgroups("a barrier")
         for history in self._histories.values():
@@ -142,5 +154,7 @@ def lower_access(op: Op) -> Function:
         return load if op.name == "load" else store
     if array.binding is None or array.element != Type("u32"):
         raise SimulationError(f"`{op.name}` needs a buffer of u32, which `{array.name}` is not")
+    if op.name == "arrive":
+        return lambda memory, index: memory.arrive(array, index)
     combine = np.bitwise_and if op.name == "atomic_and" else np.bitwise_or
     return lambda memory, index, bits: memory.atomic(combine, array, index, bits)

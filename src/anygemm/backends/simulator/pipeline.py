@@ -136,7 +136,7 @@ class _Lowering:
             return control.lower_variable(op), [GROUPS]
         if name == "barrier":
             return Memory.barrier, [MEMORY]
-        if name in ("load", "store", "atomic_and", "atomic_or"):
+        if name in ("load", "store", "atomic_and", "atomic_or", "arrive"):
             return lower_access(op), [MEMORY]
         if name.startswith("subgroup_"):
             return lower_subgroup(op, self._halves), [GROUPS]

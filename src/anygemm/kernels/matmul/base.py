@@ -10,6 +10,7 @@ from anygemm.core.op import Precision
 from anygemm.formats.base import Format
 from anygemm.kernels.base import Config
 from anygemm.kernels.matmul.parts.activations import Input
+from anygemm.kernels.matmul.parts.joining import JOINING_BYTES, join_splits
 from anygemm.kernels.matmul.parts.output import Output
 from anygemm.kernels.matmul.parts.prepared import PreparedOrder
 from anygemm.lang import Builder, Program, Value
@@ -26,6 +27,8 @@ class Operands:
     f16_subnormals: bool
     slots: int | None = None
     """How many experts' products it sums, each times the parameter `share`."""
+    joined: Output | None = None
+    """The result, where the kernel adds its own splits; `y` is then `to_join`."""
 
 
 class Order(Protocol):
@@ -37,6 +40,7 @@ class Order(Protocol):
 
 
 SWITCH = (0, 1)
+MOST_JOINED = 4096  # results in a block; with twice as many, an H200 gained nothing by joining
 PREFETCH = range(9)  # octets; no run has more
 
 
@@ -132,6 +136,11 @@ class Kernel(MatmulConfig):
         """The same for a post-norm; None if neither it nor its pre-pass takes one."""
         return None
 
+    @property
+    def joins_splits(self) -> bool:
+        """Whether one workgroup adds a block's splits sooner than a pass of their own would."""
+        return False
+
     def sums_slots(self, slots: int) -> bool:
         """Whether its groups along K can take so many experts of one token in turn."""
         return False
@@ -203,9 +212,12 @@ class Product:
     def program(self) -> Program:
         with self.kernel.builder(self.operands.f16_subnormals) as b:
             self.kernel.trace(b, self.operands)
+            if joined := isinstance(self.kernel, Kernel) and self.operands.joined:
+                join_splits(b, joined, self.kernel.block_m, self.kernel.block_n)
         promised = self.kernel.shared_bytes
         if isinstance(self.kernel, Kernel):
             promised = self.kernel.shared_bytes_for(self.operands.packing.format)
+            promised += JOINING_BYTES if joined else 0
             if x := self.operands.x:
                 promised += self.kernel.norm_bytes if x.norm else 0
                 promised += (self.kernel.post_norm_bytes or 0) if x.post_norm else 0

@@ -28,4 +28,5 @@ class AddressedPrinter(Printer):
     def memory_operands(self, array: Array, access: MemoryAccess) -> tuple[int, ...]:
         if array.binding is None:
             return super().memory_operands(array, access)
-        return MemoryAccess.Aligned, array.element.nbytes
+        mask, *scope = super().memory_operands(array, access) or (0,)
+        return mask | MemoryAccess.Aligned, array.element.nbytes, *scope

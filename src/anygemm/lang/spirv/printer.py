@@ -285,6 +285,9 @@ class Printer:
 
     def memory_operands(self, array: Array, access: MemoryAccess) -> tuple[int, ...]:
         """In Vulkan's model a barrier orders only the accesses that carry these."""
+        if array.coherent:
+            assert self.vulkan_model
+            return access | MemoryAccess.NonPrivatePointer, self.module.uint(Scope.QueueFamily)
         if self.vulkan_model and array.binding is None:
             return access | MemoryAccess.NonPrivatePointer, self.module.uint(Scope.Workgroup)
         return ()
@@ -313,6 +316,12 @@ class Printer:
         self.value(code, u32, self.element(op.attr, index), scope, order, bits)
 
     _op_atomic_or = _op_atomic_and
+
+    def _op_arrive(self, op: Op, index: int) -> int:
+        assert self.vulkan_model
+        uint, counter = self.module.uint, self.element(op.attr, index)
+        order = uint(spec.ACQUIRE_RELEASE | spec.UNIFORM_MEMORY)
+        return self.value(Code.AtomicIAdd, u32, counter, uint(Scope.QueueFamily), order, uint(1))
 
     # Control
 
@@ -347,7 +356,8 @@ class Printer:
 
     def _op_barrier(self, op: Op) -> None:
         scope = self.module.uint(Scope.Workgroup)
-        order = self.module.uint(spec.ACQUIRE_RELEASE | spec.WORKGROUP_MEMORY)
+        buffers = spec.UNIFORM_MEMORY if op.attr else 0
+        order = self.module.uint(spec.ACQUIRE_RELEASE | spec.WORKGROUP_MEMORY | buffers)
         self.add(Code.ControlBarrier, scope, scope, order)
 
     # Cooperative matrices

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from anygemm.core.caps import Caps
 from anygemm.core.ops.matmul import ITEM_BYTES, DenseMatmul, Glu, Matmul, RmsNorm
+from anygemm.formats import FORMATS
 from anygemm.kernels.matmul.base import Kernel, MatmulConfig
+from anygemm.kernels.matmul.parts.joining import JOINING_BYTES
 from anygemm.planner.devices import processors
 
 # Nanoseconds for a pass, and for each element that one multiprocessor handles in it.
@@ -46,6 +48,15 @@ def adding(problem: Matmul, caps: Caps, splits: int) -> float:
     """The nanoseconds of the pass that adds the splits."""
     partials = (splits + 1) * _items(problem) * problem.m * problem.w.n
     return _ADDING[0] + _ADDING[1] * partials / processors(caps) if splits > 1 else 0
+
+
+def joins_splits(kernel: MatmulConfig, problem: Matmul, caps: Caps) -> bool:
+    """Whether a kernel adds its own splits of K, so that no pass has to."""
+    if not (isinstance(kernel, Kernel) and kernel.joins_splits) or problem.post_norm:
+        return False  # a post-norm's pre-pass clears no counters
+    shared = kernel.shared_bytes_for(FORMATS[problem.w.format]) + JOINING_BYTES
+    bindings = 5 + bool(problem.bias) + bool(problem.residual)
+    return shared <= caps.max_shared_bytes and bindings <= caps.max_bindings
 
 
 def moving(problem: DenseMatmul, caps: Caps) -> float:

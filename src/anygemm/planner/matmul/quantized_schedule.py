@@ -16,10 +16,12 @@ from anygemm.kernels.matmul.base import Kernel, Operands, Product
 from anygemm.kernels.matmul.parts.activations import Input
 from anygemm.kernels.matmul.parts.output import Output
 from anygemm.kernels.matmul.parts.weights import k_tile_count, slab_params
+from anygemm.kernels.matmul.quantized.prepare import Prepare
 from anygemm.layouts import find_packing
 from anygemm.planner.cutting import MOST_SCRATCH_BYTES, fitting_box, window
 from anygemm.planner.devices import submission_work
 from anygemm.planner.family import Choice
+from anygemm.planner.matmul.costs import joins_splits
 from anygemm.planner.matmul.quantized_rules import prepare_shader
 
 
@@ -65,6 +67,11 @@ class QuantizedSchedule:
         self._prepared = Extent("scratch", 0, -(-prepared // 16) * 16)
         self._partial = Extent("scratch", -(-prepared // 256) * 256, partial)
         self.scratch_bytes = self._partial.offset + partial
+        self._joins = self.splits > 1 and joins_splits(choice.kernel, problem, caps)
+        blocks = -(-self._chunk // self._kernel.block_m) * -(-self._widest // self._kernel.block_n)
+        self._counters = Extent("scratch", -(-self.scratch_bytes // 256) * 256, 4 * blocks)
+        if self._joins:
+            self.scratch_bytes = self._counters.offset + self._counters.size
 
     def _chunk_tokens(self) -> int:
         problem, caps, block = self._problem, self._caps, self._kernel.block_m
@@ -99,6 +106,10 @@ class QuantizedSchedule:
             if self._order:
                 params["x_scales"] = self._order.scales_at(len(tokens), self._k_tiles)
                 shader = prepare_shader(self._input, self._order, self._k_tiles, self._caps)
+                if self._joins:
+                    assert isinstance(shader, Prepare)
+                    shader, buffers["counters"] = replace(shader, clears=True), self._counters
+                    params["counters"] = self._counters.size // 4
                 yield Dispatch(shader, buffers, params, shader.grid(len(tokens), self._k_tiles))
             for slab, bottom in enumerate(accumulate(slabs)):
                 yield from self._product(
@@ -150,9 +161,13 @@ class QuantizedSchedule:
 
         x = None if self._order else self._input
         output = self._output if self.splits == 1 else Output(in_fours=self._in_fours)
-        shader = Product(kernel, Operands(self._packing, x, output, caps.f16_subnormals))
+        operands = Operands(self._packing, x, output, caps.f16_subnormals)
         grid = -(-m // kernel.block_m), -(-n // kernel.block_n), self.splits
-        if self.splits == 1:
+        if self._joins:
+            operands = replace(operands, y=replace(output, to_join=True), joined=self._output)
+            params |= {"splits": self.splits, "token_blocks": grid[0], "y_split_stride": 0}
+        shader = Product(kernel, operands)
+        if self.splits == 1 or self._joins:
             yield Dispatch(shader, buffers, params, grid)
             return
         dense = {"y_offset": 0, "y_row_stride": n, "y_column_stride": 1}

@@ -1,6 +1,6 @@
 """Writing results: bias, activation, residual, and narrowing to the output's type."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -47,6 +47,8 @@ class Output:
     residual_multiplies: bool = False
     residual_in_fours: bool = False
     """It is f32, and four of it are one aligned load wherever four results are one store."""
+    to_join: bool = False
+    """It is a split's, in the buffer `partial`, for another workgroup of the dispatch to read."""
 
     @staticmethod
     def of(problem: Matmul, caps: Caps, in_fours: bool = False) -> "Output":
@@ -72,11 +74,19 @@ class OutputWriter:
         self._b, self._spec, self._inside = b, spec, False
         self.in_fours, self.in_shifted_fours = spec.in_fours, spec.in_shifted_fours
         element = f32 if spec.dtype == "f32" else f16 if spec.stores_halves else u32
-        self._y = b.buffer("y", element, writable=True)
+        name = "partial" if spec.to_join else "y"
+        self._y = b.buffer(name, element, writable=True, coherent=spec.to_join)
         self._bias = b.buffer("bias", u32) if spec.bias else None
         self._residual = b.buffer("residual", u32) if spec.residual else None
         self._tokens, self._rows = b.param("m"), b.param("n")
         self._batch = place or BatchPlace(b, spec.batched)
+        if spec.to_join:
+            self._start, self._row_step = (
+                self._batch.split * self._tokens * self._rows,
+                typed(1, u32),
+            )
+            self._token_at: Callable[[Value], Value] = lambda token: token * self._rows
+            return
         self._start = self._batch.start("y") + self._batch.split * b.param("y_split_stride")
         self._token_at, self._row_step = b.stride("y_row_stride"), b.param("y_column_stride")
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
-from anygemm.kernels.matmul.base import PREFETCH, SWITCH, MatrixKernel, Operands
+from anygemm.kernels.matmul.base import MOST_JOINED, PREFETCH, SWITCH, MatrixKernel, Operands
 from anygemm.kernels.matmul.parts.fragments import Fragments, order_refusal, zero_accumulators
 from anygemm.kernels.matmul.parts.output import OutputWriter
 from anygemm.kernels.matmul.parts.prepared import PreparedReader
@@ -40,6 +40,10 @@ class Direct(MatrixKernel):
     @property
     def shared_bytes(self) -> int:
         return 16 * max(2 * 2 * self.block_m * self.lanes, self.subgroups * self._strip.size)
+
+    @property
+    def joins_splits(self) -> bool:
+        return self.block_m * self.block_n <= MOST_JOINED
 
     def fault(self) -> str | None:
         if self.block_m % self.tile.n or self.block_n % (self.subgroups * self.tile.m):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from anygemm.formats.base import Format
-from anygemm.kernels.matmul.base import PREFETCH, MatrixKernel, Operands
+from anygemm.kernels.matmul.base import MOST_JOINED, PREFETCH, MatrixKernel, Operands
 from anygemm.kernels.matmul.parts.fragments import (
     Fragments,
     OctetSource,
@@ -58,6 +58,10 @@ class FewRows(MatrixKernel):
 
     def order(self, format: Format) -> PreparedOrder:
         return PreparedOrder(format, self.block_m, self.lanes, parts=self.k_groups)
+
+    @property
+    def joins_splits(self) -> bool:
+        return self.block_m * self.block_n <= MOST_JOINED
 
     def fault(self) -> str | None:
         if self.subgroups % self.row_groups:

@@ -42,6 +42,7 @@ class Prepare:
     subgroup_size: int
     subgroups: int  # at most `subgroup_size`
     held: int  # octets for each invocation
+    clears: bool = False  # the counters of a product that joins its splits
 
     def grid(self, tokens: int, k_tiles: int) -> tuple[int, int, int]:
         return tokens, self.order.parts, 1
@@ -96,6 +97,11 @@ class Prepare:
                 write(item, read(item))
             with when(b.invocation.eq(0)):
                 prepared.view(u32)[b.param("x_scales") + token * order.parts + part] = exponent
+            if self.clears:
+                counters = b.buffer("counters", u32, writable=True)
+                first = (token * order.parts + part) * threads + b.invocation
+                with loop(first, b.param("counters"), b.param("m") * order.parts * threads) as at:
+                    counters[at] = 0
         return b.program
 
 
