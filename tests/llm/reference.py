@@ -58,8 +58,9 @@ class Reference:
         return f"{name}.weight" in self.tensors
 
     def values(self, name, rows=slice(None)):
-        tensor = self.tensors[name]
-        return gguf.dequantize(np.array(tensor.data[rows]), tensor.tensor_type).astype(float)
+        """Decoded as one row, since `gguf` takes rows a few at a time, which stalls threads."""
+        raw, kind = np.array(self.tensors[name].data[rows]), self.tensors[name].tensor_type
+        return gguf.dequantize(raw.ravel(), kind).astype(float).reshape(*raw.shape[:-1], -1)
 
     def optional(self, name, absent, rows=slice(None)):
         return self.values(name, rows) if name in self.tensors else absent
