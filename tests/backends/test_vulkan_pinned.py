@@ -107,6 +107,31 @@ def test_the_parent_keeps_its_pages_during_and_after_a_fork(bench):
     assert set(pinned_buffer.view(np.uint32).tolist()) == {2}
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_pinned_results_are_not_shared_with_a_forked_child():
+    device = ag.Device(adapters()[0])
+    ones, twos = (ag.asarray(np.full(1 << 19, it, np.int32), device) for it in (1, 2))
+    twos.numpy()
+    result, lent = ones.numpy(), device._engine().backend._pinned._lent
+    address = result.ctypes.data
+    assert any(address in it for it in lent)
+    waiting, waking = os.pipe()
+    if not (child := os.fork()):
+        os.read(waiting, 1)
+        os._exit(int((result != 1).any()))
+    try:
+        result[:] = 3
+        del result
+        again = twos.numpy()
+    finally:
+        os.write(waking, b"!")
+        os.close(waiting)
+        os.close(waking)
+        device.close()
+    assert os.waitpid(child, 0)[1] == 0
+    assert again.ctypes.data == address and (again == 2).all()
+
+
 @pytest.mark.parametrize("command", ["vkGetMemoryHostPointerPropertiesEXT", "vkAllocateMemory"])
 def test_pages_that_the_driver_refuses_are_filled_through_the_ring(bench, command):
     buffer = bench.filled(4)

@@ -1,9 +1,12 @@
 """Large transfers, which threads share, and the pages of their results."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 
 import anygemm as ag
+from anygemm.backends.vulkan import adapters, heaps
 from anygemm.backends.vulkan.copiers import Copiers
 from anygemm.ops import bands
 
@@ -13,6 +16,16 @@ def test_values_survive_the_ring(count):
     a = np.arange(count, dtype=np.int32)
     small, t = ag.asarray(a[:5], "vulkan"), ag.asarray(a, "vulkan")
     assert np.array_equal(t[1:].numpy(), a[1:]) and np.array_equal(small.numpy(), a[:5])
+
+
+def test_an_upload_goes_straight_to_a_devices_memory_only_when_that_is_idle(monkeypatch):
+    monkeypatch.setattr(heaps, "for_uploads", heaps.for_staging)
+    device = ag.Device(adapters()[0])
+    with closing(device):
+        arrays = [np.arange(300_001, dtype=np.int32) * it for it in (1, 2, 3)]
+        tensors = [ag.asarray(it, device) for it in arrays]
+        assert device._engine().backend._staging._near.last_use
+        assert all(np.array_equal(t.numpy(), a) for t, a in zip(tensors, arrays, strict=True))
 
 
 def test_pages_are_used_again_only_when_no_view_is_left():

@@ -145,11 +145,11 @@ class Executable:
 
     def _read(self, placed: Placed, into: Array | None) -> Array:
         (view, dtype), memory = placed.spec, self._locate(placed)
+        offset, nbytes = view.offset * dtype.itemsize, prod(view.shape) * dtype.itemsize
         if into is None:
-            pages = self._engine.host_pages.take(prod(view.shape) * dtype.itemsize)
-            into = pages.view(dtype).reshape(view.shape)
+            return self._engine.download(memory, offset, nbytes).view(dtype).reshape(view.shape)
         data = into.reshape(-1).view(np.uint8)
-        self._engine.download(memory, view.offset * dtype.itemsize, len(data), data)
+        self._engine.download(memory, offset, len(data), data)
         return into
 
     def _located(self, job: Job) -> _Located:

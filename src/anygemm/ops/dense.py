@@ -178,7 +178,8 @@ class DenseArguments:
         memory = {n: resident(it, engine) for n, it in zip(("w", "bias"), others, strict=False)}
         y = self._out
         if not isinstance(y, np.ndarray):
-            pages = engine.host_pages.take(prod(view.shape) * dtype.itemsize)
+            with engine:
+                pages = engine.host_pages.take(prod(view.shape) * dtype.itemsize)
             y = pages.view(dtype).reshape(view.shape)
         run_bands(engine, bands, memory, x, np.asarray(y).reshape(-1).view(np.uint8))
         return y

@@ -35,7 +35,8 @@ class Engine(Plans):
     def __init__(self, backend: Backend, caps: Caps, tuned: Table) -> None:
         super().__init__(backend, caps, tuned)
         self.captures = Captures()
-        self.host_pages = HostPages()
+        pins = caps.interface == "vulkan" and caps.kind != "simulated"
+        self.host_pages = HostPages(backend.pinned_buffer if pins else None)
         self._launches: dict[tuple[Any, ...], Bound] = {}
         self._scratch: dict[int, Allocation] = {}  # for each of the ops that run abreast
         self._queued_work, self.submission_work = 0, submission_work(caps)
@@ -65,8 +66,8 @@ class Engine(Plans):
         self.refuse_while_recording("Reading from the device")
         if self.captures.unwritten:
             self.captures.refuse_unwritten({ref(memory)})
-        data = self.host_pages.take(nbytes) if into is None else into
         with self:
+            data = self.host_pages.take(nbytes) if into is None else into
             if nbytes:
                 self.backend.read(memory.buffer, offset, data)
         return data

@@ -1,6 +1,7 @@
 """One open Vulkan device, behind the `Backend` interface."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from anygemm.backends.base import Binding, Bytes
 from anygemm.backends.driven import DrivenBackend
@@ -73,15 +74,20 @@ class VulkanBackend(DrivenBackend):
     def read(self, buffer: Buffer, offset: int, into: Bytes) -> None:
         with self._lock:
             self._device.require_usable()
-            if not self._pinned.download(buffer, offset, into):
+            if submission := self._pinned.start_download(buffer, offset, into):
+                self._queue.wait(submission)
+            else:
                 self._staging.download(buffer, offset, into)
             self._tidy()
 
     def start_read(self, buffer: Buffer, offset: int, into: Bytes) -> Callable[[], None]:
         with self._lock:
             self._device.require_usable()
-            self._staging.start_download(buffer, offset, into)
-        return self._finish_read
+            if submission := self._pinned.start_download(buffer, offset, into):
+                self._queue.flush()
+            else:
+                self._staging.start_download(buffer, offset, into)
+        return partial(self._finish_read, submission or 0)
 
     def pinned_buffer(self, nbytes: int) -> Bytes:
         with self._lock:
@@ -140,10 +146,11 @@ class VulkanBackend(DrivenBackend):
             self._queue.synchronize()
             self._tidy()
 
-    def _finish_read(self) -> None:
+    def _finish_read(self, submission: int) -> None:
         with self._lock:
             self._device.require_usable()
             self._staging.finish_download()
+            self._queue.wait(submission)
             self._tidy()
 
     def _release(self) -> None:

@@ -36,6 +36,15 @@ def for_staging(types: Sequence[MemoryType], allowed: int = -1) -> MemoryType:
     )
 
 
+def for_uploads(types: Sequence[MemoryType], allowed: int = -1) -> MemoryType | None:
+    """A discrete card's own memory, if the host can write all of it (a resizable BAR)."""
+    heap, wanted = for_tensors(types).heap, LOCAL | VISIBLE | COHERENT
+    found = (
+        it for it in types if allowed >> it.number & 1 and (it.heap, it.flags) == (heap, wanted)
+    )
+    return next(found, None) if host_bytes(types) else None
+
+
 def host_bytes(types: Sequence[MemoryType]) -> int:
     """Of the host's heap, unless tensors lie there already."""
     host = for_staging(types)

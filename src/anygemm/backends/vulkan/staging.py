@@ -3,6 +3,7 @@
 import ctypes
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from anygemm.backends.vulkan.queue import Queue
 
 SLOTS = 4
 SLOT_BYTES = 8 << 20  # the host copies it in far longer than waking threads and submitting take
+_LEAST_NEAR = 1 << 20  # bytes; the bus takes no time to speak of for fewer
 
 
 class _Arrival(NamedTuple):
@@ -26,20 +28,37 @@ class _Arrival(NamedTuple):
     piece: Bytes
 
 
+@dataclass
+class _NearSlot:
+    """In the device's memory. Writing there takes the host no longer, and is the bus's work too."""
+
+    buffer: int
+    mapped: Bytes
+    last_use: int = 0
+
+
+def _mapped(device: Device, allocation: Allocation, nbytes: int) -> Bytes:
+    address = ctypes.c_void_p()
+    result = device.calls.vkMapMemory(
+        device.handle, allocation.memory, 0, vk.WHOLE_SIZE, 0, address
+    )
+    device.check(result, "mapping the staging buffer")
+    return np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_uint8)), (nbytes,))
+
+
 class Staging:
     """Small transfers share a slot, so they wait for the device only when the ring comes round."""
 
     def __init__(self, device: Device, queue: Queue) -> None:
         self._device, self._queue = device, queue
-        nbytes = SLOTS * SLOT_BYTES
-        self._allocation = Allocation(device, nbytes, heaps.for_staging)
-        address = ctypes.c_void_p()
-        result = device.calls.vkMapMemory(
-            device.handle, self._allocation.memory, 0, vk.WHOLE_SIZE, 0, address
-        )
-        device.check(result, "mapping the staging buffer")
-        first_byte = ctypes.cast(address, ctypes.POINTER(ctypes.c_uint8))
-        self._mapped: Bytes = np.ctypeslib.as_array(first_byte, (nbytes,))
+        self._allocation = Allocation(device, SLOTS * SLOT_BYTES, heaps.for_staging)
+        self._mapped = _mapped(device, self._allocation, SLOTS * SLOT_BYTES)
+        self._near: _NearSlot | None = None
+        if heaps.for_uploads(device.physical.memory_types):
+            near = Allocation(
+                device, SLOT_BYTES, lambda *it: heaps.for_uploads(*it) or heaps.for_staging(*it)
+            )
+            self._near = _NearSlot(near.buffer, _mapped(device, near, SLOT_BYTES))
         self._last_use = [0] * SLOTS  # submission numbers
         self._slot = 0
         self._filled = 0
@@ -48,6 +67,14 @@ class Staging:
 
     def upload(self, buffer: Buffer, offset: int, data: Bytes) -> None:
         target, start, address = buffer.locate(offset, len(data))
+        near, size = self._near, len(data)
+        if near and _LEAST_NEAR <= size <= SLOT_BYTES and near.last_use <= self._queue.completed:
+            self._copiers.copy(near.mapped[:size], data)
+            written, region = [address, address + size], vk.BufferCopy(0, start, size)
+            near.last_use = self._queue.copy(
+                near.buffer, target, region, Footprint(written, written), to_host=False
+            )
+            return
         self._rewind()
         for done in range(0, len(data), SLOT_BYTES):
             piece = data[done : done + SLOT_BYTES]
@@ -103,7 +130,7 @@ class Staging:
     def abandon(self) -> None:
         """Drop the view of the mapping, which ends as the device closes."""
         self._copiers.stop()
-        self._mapped = np.empty(0, np.uint8)
+        self._mapped, self._near = np.empty(0, np.uint8), None
 
     def _receive(self) -> None:
         submission, place, piece = self._arriving[0]
