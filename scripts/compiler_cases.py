@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from itertools import product as product_of
 from pathlib import Path
 
 import numpy as np
@@ -103,6 +104,18 @@ def attention(device: ag.Device, heads: int, kv_heads: int, size: int, format: s
         engine_of(device).plan(Attention(q, k, k, q, kv, Causal(), **options))
 
 
+def image_operations(device: ag.Device) -> None:
+    """As an ONNX graph lays them out: filters last, and heads along their tokens."""
+    for size, stride, side, filters in product_of((1, 3), (1, 2), (20, 80), (16, 128)):
+        x = ag.empty((1, 64, side * stride, side * stride), "float32", device)
+        w = ag.empty((64, size, size, filters), "float32", device).transpose(3, 0, 1, 2)
+        ag.explain(ag.conv2d, x, w, stride=stride, padding=size // 2)
+    w = ag.empty((64, 1, 7, 7), "float32", device)
+    ag.explain(ag.conv2d, x, w, padding=3, groups=64)
+    heads = ag.empty((8, 32, 400), "float32", device).transpose(0, 2, 1)
+    ag.attention(heads, heads, heads)
+
+
 def tensor_operations(device: ag.Device, dtype: str) -> None:
     q, k = (ag.empty((heads, 512, 128), dtype, device) for heads in (8, 2))
     ag.layer_norm(q * 2, k[0, 0])[..., 1:].argmax(-1)
@@ -180,6 +193,7 @@ def cases() -> dict[str, Case]:
         found[f"attention {size} {format}"] = partial(own, format=format)
     for dtype in ("float16", "bfloat16"):
         found[f"tensors {dtype}"] = partial(tensor_operations, dtype=dtype)
+    found["images"] = image_operations
     found["pool"], found["ordering"] = pool, ordering
     found["integer product"] = integer_product
     found["delta-net"] = delta_net

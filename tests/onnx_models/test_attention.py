@@ -5,6 +5,7 @@ import pytest
 
 from anygemm.core.errors import UnsupportedModelError
 from anygemm.onnx import InferenceSession
+from anygemm.planner.attention import Attentions
 from tests.onnx_models.graphs import agrees, encoder, model, normal, tokens
 
 TYPES = {"float32": "float", "int32": "int32", "int64": "int64", "bool": "bool"}
@@ -46,6 +47,18 @@ def test_only_attention_is_taken_for_attention(scores, is_one_step):
     constants = {"half": 0.5, "lowest": -3e38, "bias": normal(5, 5)}
     body += "  p = Softmax(m)  y = MatMul(p, v)"
     assert ("attention" in check(body, feeds, **constants)) == is_one_step
+
+
+@pytest.mark.parametrize("device", ["sim:nvidia", "sim:minimal"])
+def test_attention_over_an_images_pixels_is_one_step(device, monkeypatch):
+    planned, own = [], Attentions.schedule
+    monkeypatch.setattr(Attentions, "schedule", lambda *it: planned.append(it[3]) or own(*it))
+    body = """t = Transpose<perm=[0, 1, 3, 2]>(q)  s = MatMul(t, k)  m = Add(s, bias)
+        p = Softmax(m)  u = Transpose<perm=[0, 1, 3, 2]>(p)  y = MatMul(v, u)"""
+    feeds = some(q=(2, 2, 4, 20), k=(2, 2, 4, 140), v=(2, 2, 6, 140))
+    kinds = check(body, feeds, device=device, bias=normal(140))
+    assert kinds.count("attention") == 1 and "rows" not in kinds
+    assert planned[0].kernel.name == "attend_sliced"
 
 
 @pytest.mark.parametrize("mask", [[5, 3], [5, 4, 0, 1], [[1, 1, 1, 0, 1], [1, 0, 1, 1, 0]]])

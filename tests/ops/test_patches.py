@@ -129,12 +129,18 @@ def test_a_long_sum_is_split(dtype, kernels):
 
 
 @pytest.mark.parametrize(
-    ("image", "size", "pad"), [((20, 20), (3, 3), 1), ((3, 40), (2, 33), 2), ((8, 8), (8, 8), 0)]
+    ("image", "size", "pad", "kernel"),
+    [
+        ((20, 20), (3, 3), 1, "sliced"),
+        ((20, 21), (3, 3), 1, "depthwise"),
+        ((3, 40), (2, 33), 2, "depthwise"),
+        ((8, 8), (8, 8), 0, "depthwise"),
+    ],
 )
-def test_depthwise(image, size, pad):
+def test_depthwise(image, size, pad, kernel):
     device = with_limits(multiprocessors=1)
     (plan,) = check(device, (2, 3, *image), (6, 1, *size), pads=(pad,) * 4, groups=3)
-    assert plan.kernel == "depthwise"
+    assert plan.kernel == kernel
 
 
 @pytest.mark.parametrize("groups", [1, 6])

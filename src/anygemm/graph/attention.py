@@ -15,6 +15,7 @@ from anygemm.core.ops.attention import (
 )
 from anygemm.core.ops.elementwise import RESULT
 from anygemm.core.terms import Call, Number, Read, Term, sources
+from anygemm.core.views import View
 from anygemm.graph.builder import Builder
 from anygemm.graph.fusion import scale_of
 from anygemm.graph.steps import MatmulStep, OpStep, RowsStep, Specs
@@ -46,7 +47,10 @@ def fits(q: Value, k: Value, v: Value) -> bool:
 
 
 def attention(g: Builder, q: Value, k: Value, v: Value, how: Scoring) -> Value:
-    """Operands are [batch, heads, tokens, size]. In memory, a token's results lie together."""
+    """Operands are [batch, heads, tokens, size].
+
+    In memory a token's results lie together, unless the queries lie along the tokens.
+    """
     (batch, heads, tokens, _), size = q.shape, v.shape[-1]
     placed = {name: g.place(it, narrow=True) for name, it in {"q": q, "k": k, "v": v}.items()}
     if how.mask is not None:
@@ -55,6 +59,9 @@ def attention(g: Builder, q: Value, k: Value, v: Value, how: Scoring) -> Value:
         placed["mask"] = mask.viewed(mask.view.broadcast(shape))
     operands = {name: it.viewed(it.view.permuted(0, 2, 1, 3)) for name, it in placed.items()}
     operands["y"] = Placed.fresh(g.held(q.dtype, narrow=True), (batch, tokens, heads, size))
+    if _along_tokens(placed["q"].view):
+        turned = View.contiguous((heads, size, batch, tokens)).permuted(2, 3, 0, 1)
+        operands["y"] = operands["y"].viewed(turned)
     if how.sinks is not None:
         operands["sinks"] = g.place(how.sinks)
 
@@ -79,8 +86,15 @@ def both_masks(g: Builder, first: Value | None, second: Value | None) -> Value |
     return g.elementwise("where", seen, added, np.array(-np.inf, F32), dtype=F32)
 
 
-def recognised(g: Builder, weights: Value, v: Value) -> Value | None:
-    """weights @ v as one step, if the weights are a softmax of a product and that is faster."""
+def recognised(g: Builder, a: Value, b: Value) -> Value | None:
+    """a @ b as one step, if one is a softmax of a product and that is faster."""
+    if (y := _weighted(g, a, b)) is not None or not isinstance(b, Lazy) or min(a.ndim, b.ndim) < 2:
+        return y
+    y = _weighted(g, g.rearranged(b, View.transposed), g.rearranged(a, View.transposed))
+    return None if y is None else g.rearranged(y, View.transposed)
+
+
+def _weighted(g: Builder, weights: Value, v: Value) -> Value | None:
     if not isinstance(weights, Lazy) or not 2 <= v.ndim <= weights.ndim <= 4:
         return None
     rows, shape = _writer(g, _bare(weights.term), weights.shape), weights.shape
@@ -109,8 +123,16 @@ def _is_faster(g: Builder, q: Lazy, k: Lazy, v: Value) -> bool:
     scores. Larger heads were not compared, and a CPU driver attends one token at a time.
     """
     views = [it.view for value in (q, k, v) for it in sources(g.lazy(value).term)]
-    is_small = max(k.shape[-1], v.shape[-1]) <= _MOST_RECOGNISED_SIZE
-    return g.caps.kind != "cpu" and is_small and all(view.strides[-1] == 1 for view in views)
+    sizes = k.shape[-1], v.shape[-1]
+    by_heads = max(sizes) <= _MOST_RECOGNISED_SIZE and all(it.strides[-1] == 1 for it in views)
+    by_tokens = sum(sizes) <= _MOST_RECOGNISED_SIZE and all(map(_along_tokens, views))
+    return g.caps.kind != "cpu" and (by_heads or by_tokens)
+
+
+def _along_tokens(view: View) -> bool:
+    """Whether heads lie as an image's channels do, in aligned fours of tokens."""
+    *outer, token, element = view.strides
+    return token == 1 and not any(it % 4 for it in (view.shape[-2], view.offset, element, *outer))
 
 
 def _bare(term: Term) -> Term:

@@ -7,6 +7,7 @@ from anygemm.kernels.matmul.dense.direct import DenseDirect
 from anygemm.kernels.matmul.dense.matrix import DenseMatrix
 from anygemm.kernels.matmul.dense.packed import DensePacked
 from anygemm.kernels.matmul.dense.repacked import Repacked, Split
+from anygemm.kernels.matmul.dense.sliced import Sliced
 from anygemm.kernels.matmul.dense.streamed import Streamed
 from anygemm.kernels.matmul.dense.subgroup16 import Subgroup16
 from anygemm.kernels.matmul.quantized.direct import Direct
@@ -37,6 +38,15 @@ KERNELS: dict[str, type[Kernel]] = {
 }
 DENSE_KERNELS: dict[str, type[DenseKernel]] = {
     kernel.name: kernel
-    for kernel in (DenseDirect, DenseMatrix, Repacked, Split, DensePacked, Streamed, Subgroup16)
+    for kernel in (
+        DenseDirect,
+        DenseMatrix,
+        Repacked,
+        Split,
+        DensePacked,
+        Sliced,
+        Streamed,
+        Subgroup16,
+    )
 }
 CONVOLUTION_KERNELS: dict[str, type[DenseKernel]] = {**DENSE_KERNELS, Depthwise.name: Depthwise}

@@ -16,6 +16,7 @@ from anygemm.kernels.attention.packed import AttendPacked, PackedKernel
 from anygemm.kernels.attention.plain import Attend, AttendKernel
 from anygemm.kernels.attention.prologue import Append
 from anygemm.kernels.attention.prompt import AttendPrompt, PromptKernel
+from anygemm.kernels.attention.sliced import AttendSliced, SlicedKernel
 from anygemm.kernels.attention.softmax import Join, part_length
 from anygemm.kernels.attention.staged import AttendStaged, StagedKernel
 from anygemm.kernels.attention.step import AttendStep, StepKernel
@@ -33,13 +34,14 @@ from anygemm.planner.devices import builds_fragments, processors, register_budge
 from anygemm.planner.elementwise import copy_to_scratch, element_type
 from anygemm.planner.family import Bucket, Choice, Family, Listed
 
-ManyTokens = PromptKernel | BlockKernel
+ManyTokens = PromptKernel | BlockKernel | SlicedKernel
 Kernel = Append | AttendKernel | StepKernel | ManyTokens | Join
 
 _MOST_PROMPT_SIZE = 256  # of a head; a larger one's sums pass any device's registers
 _SPARE_REGISTERS = 56  # beside those that a kernel counts; with fewer, Intel's compiler spills
 _KERNELS: dict[str, Any] = {
-    it.name: it for it in (PromptKernel, StagedKernel, PackedKernel, StepKernel, AttendKernel)
+    it.name: it
+    for it in (PromptKernel, StagedKernel, PackedKernel, SlicedKernel, StepKernel, AttendKernel)
 }
 _USUALLY_SMALLEST = (
     "sinks", "q_norm", "k_norm", "page_table", "q", "gate", "v", "k", "mask", "rope",
@@ -48,6 +50,7 @@ _USES = {
     AttendPrompt.name: "takes runs of many tokens on the matrix cores, with scores in registers",
     AttendStaged.name: "takes runs of many tokens on any matrix cores",
     AttendPacked.name: "takes runs of many tokens in f32 register tiles",
+    AttendSliced.name: "takes keys and values that lie along their positions, as images do",
     AttendStep.name: "takes one token at a time, and all of a decoding step in one dispatch",
     Attend.name: "takes one token at a time, and needs nothing optional",
 }
@@ -56,7 +59,7 @@ _ONE_TOKEN = AttendStep.name, Attend.name
 
 class Attentions(Family[Attention]):
     def __init__(self) -> None:
-        configs = AttendPrompt, AttendStaged, AttendPacked, AttendStep, Attend
+        configs = AttendPrompt, AttendStaged, AttendPacked, AttendSliced, AttendStep, Attend
         self.kernels = {it.name: it for it in configs}
 
     def ranking(self, op: Attention, caps: Caps) -> dict[str, str]:
@@ -67,6 +70,8 @@ class Attentions(Family[Attention]):
             first = [Attend.name]
         elif not takes_blocks(op, caps):
             first = []
+        if caps.kind != "cpu" and op.lies_along_positions:  # the others would gather their heads
+            first.insert(0, AttendSliced.name)
         return {name: _USES[name] for name in (*first, *_ONE_TOKEN, *_USES)}
 
     def kernel_refusal(self, name: str, op: Attention, caps: Caps) -> str | None:
@@ -75,6 +80,8 @@ class Attentions(Family[Attention]):
                 return "the device cannot promise a size of subgroup"
             if op.size != op.value_size or op.size % 8:
                 return "it takes keys and values of one size, a multiple of 8"
+        if name == AttendSliced.name and (op.band or not op.lies_along_positions):
+            return "it takes keys and values in fours of positions, and no causal mask"
         if name in (AttendPrompt.name, AttendStaged.name):
             if not caps.tiles:
                 return "the device has no cooperative matrices"

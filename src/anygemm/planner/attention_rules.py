@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator
 from itertools import product
 
 from anygemm.core.caps import Caps
-from anygemm.core.ops.attention import PAGE, Attention, Paged
+from anygemm.core.ops.attention import PAGE, Attention, Contiguous, Paged
 from anygemm.core.powers import power_above
 from anygemm.kernels.attention.packed import AttendPacked
 from anygemm.kernels.attention.plain import TURN, Attend
 from anygemm.kernels.attention.prompt import AttendPrompt
+from anygemm.kernels.attention.sliced import AttendSliced
 from anygemm.kernels.attention.staged import AttendStaged
 from anygemm.kernels.attention.step import AttendStep
 from anygemm.kernels.base import Config
@@ -131,15 +132,32 @@ def _packed(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
     size, is_long = max(op.size, op.value_size), op.depth > 1024 and tokens > 64
     for width, height in ((32, 2), (16, 2), (8, 2), (8, 1))[not is_long :]:
         slices = max(-(-size // width), height)
+        if size <= 32 and isinstance(op.kv, Contiguous):  # so small a head leaves room for more
+            yield _in_blocks(
+                op,
+                tokens,
+                AttendPacked(128 // slices, slices, height, 16, 8),
+                128 // slices * height,
+                2 * _processors(caps),
+            )
         for invocations, turn in ((128, 8), (128, 4), (64, 4)):
             config = AttendPacked(max(invocations // slices, 1), slices, height, turn, turn)
             yield _in_blocks(op, tokens, config, config.rows, 2 * _processors(caps))
+
+
+def _sliced(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
+    """The most queries to a workgroup that leave few multiprocessors idle."""
+    heights = (2, 1) if caps.traits.registers is None else (1,)  # Mesa's compilers spill with 2
+    is_large = op.batch * op.heads * tokens >= 24 * processors(caps)
+    for height, teams, row_groups in product(heights, (16, 8, 4), (16, 8)[not is_large :]):
+        yield Choice(AttendSliced(row_groups, teams, height))
 
 
 CANDIDATES: dict[str, Callable[[Attention, int, Caps], Iterator[Choice]]] = {
     AttendPrompt.name: _prompt,
     AttendStaged.name: _staged,
     AttendPacked.name: _packed,
+    AttendSliced.name: _sliced,
     AttendStep.name: _step,
     Attend.name: _plain,
 }

@@ -268,6 +268,15 @@ class Attention:
         return "f16" if self.inputs["k"].dtype == F16 else "f32"
 
     @property
+    def lies_along_positions(self) -> bool:
+        """Whether keys and values are contiguous there, in aligned fours."""
+        views = [it.view for it in (self.k, self.v) if it and isinstance(self.kv, Contiguous)]
+        return bool(views) and all(
+            step == 1 and not any(it % 4 for it in (self.length, offset, batch, *others))
+            for _, (batch, step, *others), offset in views
+        )
+
+    @property
     def allows_f16(self) -> bool:
         """Whether queries, keys, values and weights may be rounded to it."""
         is_exact = self.precision == "f32" and isinstance(self.kv, Contiguous)
@@ -301,6 +310,7 @@ class Attention:
     def miniature(self, config: Any) -> "Attention":
         """Deep enough for a second iteration of the kernel's main loop."""
         kv, mask, rope, depth = self.kv, self.mask, self.rope, config.turn + PAGE + 9
+        depth += -depth % 4 * self.lies_along_positions
         if isinstance(kv, Paged):
             singles = min(kv.shape.singles, 1)
             shape = (
@@ -317,6 +327,8 @@ class Attention:
             mask = replace(mask, spec=_resized(mask.spec, (*queries, self.heads, depth)))
         q, y = (_resized(it, (*queries, *it.view.shape[-2:])) for it in (self.q, self.y))
         k, v = (it and _resized(it, (*keys, *it.view.shape[-2:])) for it in (self.k, self.v))
+        if k and v and self.lies_along_positions:
+            k, v = (it._replace(view=_along_positions(it.view.shape)) for it in (k, v))
         gate = self.gate and _resized(self.gate, y.view.shape)
         rope = rope and replace(rope, table=_resized(rope.table, (depth, rope.span)))
         return replace(self, q=q, k=k, v=v, y=y, kv=kv, mask=mask, rope=rope, gate=gate)
@@ -417,6 +429,11 @@ def _runs(shape: PassShape, table: Array) -> Iterator[tuple[slice, Array, Array]
         first, count, start, length = row[:HEADER]
         if length:
             yield slice(first, first + count), start + np.arange(count), row[HEADER:]
+
+
+def _along_positions(shape: Shape) -> View:
+    batch, positions, heads, size = shape
+    return View.contiguous((batch, heads, size, positions)).permuted(0, 3, 1, 2)
 
 
 def _resized(spec: TensorSpec, shape: Shape) -> TensorSpec:

@@ -334,6 +334,15 @@ class DenseMatmul(Matmul):
     __slots__ = ()
     w: Dense
 
+    @property
+    def has_aligned_rows(self) -> bool:
+        """Whether w is an image whose rows, and the result's, are whole and aligned fours."""
+        if not (image := self.w.patches):
+            return False
+        strides = self.w.at.column_stride, image.down_stride, *(axis.w for axis in self.batch)
+        numbers = image.width, image.out_width, self.w.at.offset, *strides
+        return image.across_stride == 1 and not any(it % 4 for it in numbers)
+
     def transposed(self) -> Self:
         """The product that gives y.T in the same memory, with x and w in each other's places."""
 
@@ -396,13 +405,14 @@ class Convolution(DenseMatmul):
     def _small_w(self, config: Any) -> Dense:
         (taps, *_, top, out_width), n = self.patches, shrunk(self.w.n, config.block_n + 1)
         channels = shrunk(self.w.k // taps.area, -(-8 * config.depth // taps.area), config.depth)
-        out_width = min(out_width, _OUT_WIDTH)
+        out_width = min(out_width, _OUT_WIDTH + 3 * self.has_aligned_rows)
         height, width = (
             max((out - 1) * stride + (size - 1) * dilation + 1 - 2 * pad, 1)
             for out, size, stride, dilation, pad in zip(
                 (-(-n // out_width), out_width), *taps[:3], (top, taps.left), strict=True
             )
         )
+        width += -width % 4 * self.has_aligned_rows
         image = Patches(taps, height, width, width, 1, top, out_width)
         return Dense(n, channels * taps.area, self.w.at, image)
 

@@ -1,10 +1,13 @@
 """Convolution and pooling, over one or two axes."""
 
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
-from anygemm.core.op import Shape
+import numpy as np
+
+from anygemm.core.op import F16, Shape
 from anygemm.core.ops.elementwise import Slide
 from anygemm.core.terms import Read
 from anygemm.graph.builder import Builder
@@ -65,6 +68,9 @@ def conv(g: Builder, node: Node, x: Value, w: Value, bias: Value | None = None) 
     if x.dtype != w.dtype or (bias is not None and bias.shape != w.shape[:1]):
         raise ValueError("the filters have another type, or the bias is not one number for each")
     shape = (x.shape[0], w.shape[0], *sizes)
+    if not (isinstance(w, Lazy) or g.held(w.dtype, narrow=True) == F16 or w.shape[0] // groups % 4):
+        turned = partial(np.ascontiguousarray, np.moveaxis(w, 0, -1))  # `sliced` loads four filters
+        w = np.moveaxis(g.derived("filters last", w, turned), -1, 0)
     images, filters = (g.place(g.reshape(it, as_images(it.shape)), narrow=True) for it in (x, w))
     if w.size and single_stride(filters.view, 1) is None:
         filters = g.copy(Lazy(filters.view.shape, w.dtype, Read(filters)), filters.storage.dtype)

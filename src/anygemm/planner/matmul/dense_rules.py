@@ -21,7 +21,7 @@ from anygemm.kernels.matmul.dense.repacked import Repacked, Split
 from anygemm.kernels.matmul.dense.subgroup16 import Subgroup16
 from anygemm.planner.devices import builds_fragments, has_narrow_subgroups, processors
 from anygemm.planner.family import Choice
-from anygemm.planner.matmul import dense_streaming
+from anygemm.planner.matmul import dense_slicing, dense_streaming
 from anygemm.planner.matmul.costs import Cost, moving, nanoseconds, overlapped, workgroups
 from anygemm.planner.matmul.quantized_rules import by_time, tiles_for
 
@@ -35,6 +35,8 @@ _PACKED = {
     (32, 32, 4, 4, 2, 32): Cost(4.0, 7.58, 30),
     (32, 64, 4, 4, 1, 16): Cost(7.9, 13.78, 19),
 }
+# It has no registers to spare for loads of single elements.
+_PACKED_ALIGNED = {(128, 96, 8, 12, 2, 32): Cost(0.0, 70.5, 85)}
 # block_m, block_n, subgroups, subgroups_m, block_k, buffers. They are fitted on an H200 to the
 # first 240 shapes of the benchmark's sweep, and were kept out of 36 for what each added.
 _DIRECT: _Costs = {
@@ -90,6 +92,7 @@ _MOST_SUMS = 128  # in one lane
 _MOST_GATHERED = 32  # elements that a lane prefetches, each in a register of its own
 _FEW_FILTERS = 4  # in a group; they would fill an eighth of the smallest tile
 
+_GATHERING = 1.3  # how much longer `packed` takes for 3 × 3 patches than for a matrix
 _MOST_UNROLLED_TAPS = 49  # unrolling wins on an H200 up to 7 × 7, the most that was timed
 
 
@@ -111,6 +114,8 @@ def ranking(problem: DenseMatmul, caps: Caps) -> dict[str, str]:
     order = [*dict.fromkeys([*leading, *order, "streamed", *DENSE_KERNELS])]
     if problem.w.patches:
         order.insert(0 if problem.m <= _FEW_FILTERS else len(order), "depthwise")
+        if problem.m < _FEW_FILTERS and dense_slicing.suits_depthwise(problem, caps):
+            order.insert(0, "sliced")
     return {name: CONVOLUTION_KERNELS[name].use for name in order}
 
 
@@ -122,11 +127,15 @@ def _leaders(problem: DenseMatmul, caps: Caps, tiled: list[str]) -> list[str]:
     names = [rival]
     if min(problem.m, problem.w.n) < _THIN and not problem.w.patches:
         names.append("streamed")
+    if dense_slicing.suits(problem, caps):
+        names.append("sliced")
     # Its gain over the other matrix kernels is small, so it counts only where it was timed.
     gains = caps.traits.timed or not halves
     if problem.precision != "f32" and caps.kind != "cpu" and builds_fragments(caps) and gains:
         names.append("repacked" if rounds else "split")
     times = {name: min(_MODELS[name](problem, caps).values(), default=inf) for name in names}
+    if problem.w.patches and "sliced" in times:  # the others' models leave out their gathering
+        times["sliced"] /= _GATHERING
     for name in times.keys() - {"streamed"}:  # whose own model has it
         times[name] = overlapped(times[name], moving(problem, caps))
     return sorted((name for name in names if times[name] < times[rival]), key=times.__getitem__)
@@ -166,9 +175,10 @@ def _timed(
 
 def _packed(problem: DenseMatmul, caps: Caps) -> dict[Choice, float]:
     on_gpu = caps.kind != "cpu"  # a CPU driver compiles slowly
+    shapes = (_PACKED_ALIGNED if _aligned(problem) and not problem.w.patches else {}) | _PACKED
     kernels = [
         (DensePacked(*shape[:4], 1, *shape[4:], unrolled=on_gpu), cost)
-        for shape, cost in list(_PACKED.items())[0 if on_gpu else -1 :]
+        for shape, cost in list(shapes.items())[0 if on_gpu else -1 :]
     ]
     return _timed(kernels, problem, caps)
 
@@ -249,11 +259,13 @@ _MODELS: dict[str, Callable[[DenseMatmul, Caps], dict[Choice, float]]] = {
     "packed": _packed,
     "repacked": partial(_repacked, Repacked, _REPACKED),
     "split": partial(_repacked, Split, _SPLIT),
+    "sliced": dense_slicing.timed,
     "streamed": dense_streaming.timed,
 }
 CANDIDATES: dict[str, Callable[[DenseMatmul, Caps], Iterable[Choice]]] = {
     **_MODELS,
     "depthwise": _depthwise,
+    "sliced": dense_slicing.candidates,
     "subgroup16": _subgroup16,
 }
 

@@ -26,6 +26,7 @@ from anygemm.kernels.matmul.dense.add_many_splits import AddManySplits
 from anygemm.kernels.matmul.dense.base import ONE_BITS, DenseKernel, DenseOperands
 from anygemm.kernels.matmul.dense.chunks import ChunkAccess, Loads
 from anygemm.kernels.matmul.dense.patches import PatchAccess
+from anygemm.kernels.matmul.dense.sliced import Sliced
 from anygemm.kernels.matmul.parts.output import Output
 from anygemm.planner.cutting import (
     MOST_SCRATCH_BYTES,
@@ -196,8 +197,16 @@ class DenseSchedule:
 
     def _access(self, name: str) -> ChunkAccess | PatchAccess:
         if name == "w" and self._patches:
-            return PatchAccess(self._operands[name].dtype, self._patches.taps, self._ragged)
+            taps, dtype = self._patches.taps, self._operands[name].dtype
+            return PatchAccess(dtype, taps, self._ragged, self._in_windows)
         return self._chunks(name)
+
+    @property
+    def _in_windows(self) -> bool:
+        if not isinstance(self._kernel, Sliced) or self._kernel.block_k % self._taps:
+            return False
+        whole = not any(len(k) % self._kernel.block_k for k in self._cuts("k"))
+        return whole and not self._piece["n"] % 4 and self._problem.has_aligned_rows
 
     def _chunks(self, name: str) -> ChunkAccess:
         operand, forced = self._operands[name], self._kernel.along_k[name == "w"]
@@ -220,6 +229,8 @@ class DenseSchedule:
         in_fours = self._in_chunks("y", 1, 4)
         output = Output.of(problem, caps, in_fours)
         output = replace(output, in_shifted_fours=not in_fours and problem.y.column_stride == 1)
+        if in_fours and output.residual == "f32" and self._in_chunks("residual", 1, 4):
+            output = replace(output, residual_in_fours=True)
         factors = np.array([problem.alpha, problem.beta], np.float32).view(np.uint32).tolist()
         for ranges in product(*map(self._cuts, _AXES[:4])):
             box = dict(zip(_AXES, ranges, strict=False))

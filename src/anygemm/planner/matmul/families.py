@@ -13,6 +13,7 @@ from anygemm.kernels.base import Config
 from anygemm.kernels.matmul.base import Kernel, MatmulConfig, OnMatrixCores
 from anygemm.kernels.matmul.dense.depthwise import Depthwise
 from anygemm.kernels.matmul.dense.repacked import Repacked, Split
+from anygemm.kernels.matmul.dense.sliced import Sliced
 from anygemm.kernels.matmul.dense.streamed import Streamed
 from anygemm.planner.family import Bucket, Choice, Family, Schedule
 from anygemm.planner.matmul import dense_rules, dense_streaming, quantized_rules
@@ -44,7 +45,9 @@ class _Products(Family[Product]):
         return None
 
     def config_refusal(self, config: MatmulConfig, op: Product, caps: Caps) -> str | None:
-        small = config.block_n < quantized_rules.LEAST_BLOCK_N and not isinstance(config, Streamed)
+        small = config.block_n < quantized_rules.LEAST_BLOCK_N and not isinstance(
+            config, Streamed | Sliced
+        )
         return config.refusal(caps) or ("its block is too small" if small else None)
 
     def bucket(self, op: Product) -> Bucket:

@@ -7,12 +7,13 @@ in the binding and zeroed afterwards, so no load waits behind a branch.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby, islice, product
 from typing import NamedTuple
 
-from anygemm.core.ops.matmul import FloatType, Taps
+from anygemm.core.ops.matmul import ITEM_BYTES, FloatType, Taps
 from anygemm.kernels.matmul.dense.chunks import as_vector
 from anygemm.kernels.matmul.parts.batch import BatchPlace
-from anygemm.lang import Builder, Index, Value, i32, maximum, minimum, select, typed, u32
+from anygemm.lang import Builder, Index, Type, Value, f32, i32, maximum, minimum, select, typed, u32
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class PatchAccess:
     dtype: FloatType
     taps: Taps
     ragged: bool  # the last step reaches past K
+    in_windows: bool = False  # rows are in aligned fours, and steps are whole channels
 
 
 class Tap(NamedTuple):
@@ -118,3 +120,63 @@ class PatchChunk:
         if access.ragged:
             words = [select(k + self._own_k < reader.k, word, 0) for word in words]
         return as_vector(words, access.dtype, size, reader.keeps_subnormals)
+
+
+class Windows:
+    """The patches of four neighbouring pixels, which overlap and so share their loads."""
+
+    def __init__(self, reader: PatchReader, first: Value, depth: int) -> None:
+        self._reader, taps = reader, reader.access.taps
+        self._channels = depth // taps.area
+        down, across = divmod(first + reader.first_pixel, reader.out_width)
+        self._columns = [
+            [
+                pixel * taps.stride[1] + tap * taps.dilation[1] - taps.left
+                for tap in range(taps.size[1])
+            ]
+            for pixel in range(4)
+        ]
+        columns = sorted({column for own in self._columns for column in own})
+        self._fours = {four: list(own) for four, own in groupby(columns, lambda it: it // 4)}
+        self._places: dict[tuple[int, int], tuple[Value, Value]] = {}
+        for line, four in product(range(taps.size[0]), self._fours):
+            row = down * taps.stride[0] + line * taps.dilation[0] - reader.top
+            column = across * taps.stride[1] + (4 * four & 0xFFFFFFFF)
+            inside = (row < reader.sides[0]) & (column < reader.sides[1])
+            at = reader.start + select(inside, row * reader.strides[1] + column, 0)
+            self._places[line, four] = inside, at >> 2
+
+    def load(self, k: Value) -> list[Value]:
+        """The words of whole channels from `k` on. Nothing here waits for them."""
+        reader, access = self._reader, self._reader.access
+        pitch = (reader.strides[0].bitcast(i32) >> 2).bitcast(u32)
+        first = minimum(k, reader.k - self._channels * access.taps.area) // access.taps.area
+        fours, words = reader.words.view(Type("u32", ITEM_BYTES[access.dtype])), list[Value]()
+        for channel, ((_, four), (_, at)) in product(range(self._channels), self._places.items()):
+            at += (first + channel) * pitch
+            lone = self._lone(four)
+            words += list(fours[at]) if lone is None else [reader.words[at * 4 + lone]]
+        return words
+
+    def finish(self, words: Sequence[Value], k: Value) -> list[list[Value]]:
+        """What `load` gave, as [pixel][k]."""
+        access, keeps, rest = self._reader.access, self._reader.keeps_subnormals, iter(words)
+        pixels: list[list[Value]] = [[] for _ in self._columns]
+        for _, line in product(range(self._channels), range(access.taps.size[0])):
+            found: dict[int, Value] = {}
+            for four, columns in self._fours.items():
+                if self._lone(four) is None:
+                    own = list(islice(rest, ITEM_BYTES[access.dtype]))
+                    values = list(as_vector(own, access.dtype, 4, keeps))
+                else:
+                    values = [next(rest).bitcast(f32)] * 4
+                inside = self._places[line, four][0]
+                found |= {it: select(inside, values[it % 4], 0.0) for it in columns}
+            for pixel, taps in zip(pixels, self._columns, strict=True):
+                pixel += [found[column] for column in taps]
+        return pixels
+
+    def _lone(self, four: int) -> int | None:
+        """The only word of a four that is needed, if there is just one."""
+        first, *others = self._fours[four]
+        return None if others or self._reader.access.dtype == "f16" else first % 4

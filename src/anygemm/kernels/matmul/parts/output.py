@@ -67,6 +67,10 @@ class Output:
         )
 
 
+def _one(four: Value | None, i: int) -> Value | None:
+    return None if four is None else four[i]
+
+
 class OutputWriter:
     """The buffers `y`, `bias` and `residual`. Each split of K has a `y` of its own."""
 
@@ -128,6 +132,14 @@ class OutputWriter:
             held.value = self._residual.view(f32x4)[at >> 2]
         return held.value
 
+    def fetch_addends(self, token: Value, row: Value) -> tuple[Value | None, Value | None]:
+        """Start loading the residuals and the biases for `write_four`."""
+        if not (self._bias and self.in_fours):
+            return self.fetch_four_residuals(token, row), None
+        inside, first = minimum(token, self._tokens - 1), minimum(row, self._rows - 4)
+        biases = vector([self._read_bias(inside, first + i) for i in range(4)])
+        return self.fetch_four_residuals(token, row), biases
+
     def write(self, token: Value, row: Value, total: Value, residual: Value | None = None) -> None:
         """Finish and store the sum for a token and a row of the weight, if they exist."""
         with when((token < self._tokens) & (row < self._rows)):
@@ -135,14 +147,19 @@ class OutputWriter:
             self._store(self._start + self._token_at(token) + row * self._row_step, result)
 
     def write_four(
-        self, token: Value, row: Value, totals: Sequence[Value], residuals: Value | None = None
+        self,
+        token: Value,
+        row: Value,
+        totals: Sequence[Value],
+        residuals: Value | None = None,
+        biases: Value | None = None,
     ) -> None:
         """The same for four rows, from a multiple of four."""
         if not self.in_fours:
             for i, total in enumerate(totals):
                 self.write(token, row + i, total)
         else:
-            self.write_aligned(token, row, totals, residuals)
+            self.write_aligned(token, row, totals, residuals, biases)
 
     def fours_among(self, token: Value, row: Value, count: int) -> tuple[Value, Value]:
         """Where whole, aligned fours start and stop among `count` rows, counted from `row`."""
@@ -151,14 +168,19 @@ class OutputWriter:
         return first, first + (present - minimum(first, present)) // 4 * 4
 
     def write_aligned(
-        self, token: Value, row: Value, totals: Sequence[Value], residuals: Value | None = None
+        self,
+        token: Value,
+        row: Value,
+        totals: Sequence[Value],
+        residuals: Value | None = None,
+        biases: Value | None = None,
     ) -> None:
         """Four rows in one store, which must be aligned."""
         if residuals is None:
             residuals = self.fetch_four_residuals(token, row)
         with nullcontext() if self._inside else when((token < self._tokens) & (row < self._rows)):
             results = [
-                self._finished(token, row + i, total, None if residuals is None else residuals[i])
+                self._finished(token, row + i, total, _one(residuals, i), _one(biases, i))
                 for i, total in enumerate(totals)
             ]
             at = self._start + self._token_at(token) + row >> 2
@@ -169,15 +191,19 @@ class OutputWriter:
                 words = [narrow_pair(results[i], results[i + 1], native) for i in (0, 2)]
                 self._y.view(u32x2)[at] = vector(words)
 
-    def _finished(self, token: Value, row: Value, total: Value, residual: Value | None) -> Value:
+    def _finished(
+        self,
+        token: Value,
+        row: Value,
+        total: Value,
+        residual: Value | None,
+        bias: Value | None = None,
+    ) -> Value:
         b, spec = self._b, self._spec
         if spec.dense:
             total *= b.param("alpha").bitcast(f32)
-        if self._bias and spec.bias:
-            at = self._batch.start("bias") + row * b.param("bias_column_stride")
-            if spec.dense:
-                at += token * b.param("bias_row_stride")
-            added = read_element(b, self._bias, spec.bias, at)
+        if spec.bias:
+            added = self._read_bias(token, row) if bias is None else bias
             total = fma(added, b.param("beta").bitcast(f32), total) if spec.dense else total + added
         activated = GATES[spec.activation] if spec.activation else lambda value: value
         if not spec.residual:
@@ -187,6 +213,13 @@ class OutputWriter:
         if spec.residual_multiplies:
             return activated(total) * residual
         return activated(total + residual) if spec.residual_first else activated(total) + residual
+
+    def _read_bias(self, token: Value, row: Value) -> Value:
+        assert self._bias and self._spec.bias
+        at = self._batch.start("bias") + row * self._b.param("bias_column_stride")
+        if self._spec.dense:
+            at += token * self._b.param("bias_row_stride")
+        return read_element(self._b, self._bias, self._spec.bias, at)
 
     def _read_residual(self, token: Value, row: Value) -> Value:
         assert self._residual and self._spec.residual
