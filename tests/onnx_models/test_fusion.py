@@ -6,7 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anygemm.core.views import View
+from anygemm.graph.waves import latest_waves
 from anygemm.onnx import InferenceSession
+from anygemm.onnx.session import stages_of
 from anygemm.planner.cutting import reshaped
 from tests.onnx_models.graphs import agrees, detector, encoder, expected, model, normal, tokens
 
@@ -168,3 +170,12 @@ def test_a_reshape_is_a_view_when_numpy_finds_one(data):
     assert (view is not None) == np.shares_memory(wanted, whole)
     if view:
         np.testing.assert_array_equal(np.tensordot(view.strides, np.indices(view.shape), 1), wanted)
+
+
+def test_independent_branches_share_their_waves():
+    body = "a = MatMul(x, w)  b = MatMul(a, w)  c = MatMul(x, v)  y = Concat<axis=0>(b, c)"
+    data = model("(float[4, 8] x) => (float[] y)", body, w=normal(8, 8), v=normal(8, 8, scale=2))
+    feeds = {"x": normal(4, 8)}
+    agrees(data, feeds, "sim:minimal")
+    steps = stages_of(InferenceSession(data, "sim:minimal"), feeds)[0].executable.steps
+    assert list(map(len, latest_waves(steps))) == [1, 2]

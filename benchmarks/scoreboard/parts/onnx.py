@@ -2,7 +2,7 @@
 
 ncnn runs too, for a graph that has the files of `pnnx MODEL.onnx fp16=0` beside it. Each side's
 last timed output is compared with ONNX Runtime's CPU result at f32. With f16, ONNX Runtime runs a
-converted model whose inputs and outputs stay f32. Beside our "split", the peers run f32.
+converted model whose inputs and outputs stay f32. Our "split" stands beside their f32 run.
 """
 
 import time
@@ -29,6 +29,7 @@ SIDES = (*INTERFACES, ORT, CAPTURED, NCNN)
 SIZES = {"batch_size": 32, "sequence_length": 128}
 BOUNDS = {"f32": 1e-5, "split": 1e-5, "f16": 5e-3}
 PEER_BOUNDS = {"f32": 1e-3, "split": 1e-3, "f16": 5e-2}
+PACE = Pace(0.15, 51)  # a peer's single runs differ by half
 
 Feeds = dict[str, NDArray]
 Run = Callable[[], list[NDArray]]
@@ -39,7 +40,15 @@ def measure(options: Options) -> Iterator[Reading]:
     if not paths:
         raise SystemExit(f"{options.inputs / 'onnx'} holds no .onnx file. Put the graphs there.")
     cases = ({"model": path.stem, "type": dtype} for path in paths for dtype in BOUNDS)
-    return time_sides(prepare, list(filter(options.wants, cases)), SIDES, Pace(0.2, 15), options)
+    for reading in time_sides(prepare, list(filter(options.wants, cases)), SIDES, PACE, options):
+        yield reading
+        split = {**reading.case, "type": "split"}
+        if (
+            reading.side not in INTERFACES
+            and reading.case["type"] == "f32"
+            and options.wants(split)
+        ):
+            yield reading._replace(case=split)
 
 
 def prepare(options: Options, share: Sequence[Case], stack: ExitStack) -> Iterator[Entry]:
@@ -55,7 +64,8 @@ def prepare(options: Options, share: Sequence[Case], stack: ExitStack) -> Iterat
         case = {**case, "input": " × ".join(map(str, next(iter(feeds.values())).shape))}
         for side, session in sessions.items():
             yield entry(case, side, partial(session.run, None, feeds), wanted, BOUNDS[dtype])
-        if not options.ours:
+        has_peers = dtype == "split" and options.wants({**case, "type": "f32"})
+        if not (options.ours or has_peers):
             yield from peer_entries(case, path, feeds, wanted)
 
 

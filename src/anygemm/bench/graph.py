@@ -66,7 +66,7 @@ def time_graph(session: InferenceSession, feeds: Mapping[str, Array], profile: b
     stopwatch = Stopwatch(is_gpu(session.device))
     whole, *on_device = stopwatch.medians([host_to_host, *(it.executable.time for it in stages)])
     steps, dispatches = [], 0
-    for executable, _, stop in stages:
+    for executable, _, stop, _ in stages:
         parts = executable.profile(lambda step, _kernel: step)
         dispatches += sum(part.dispatches for part in parts.values())
         for step, part in parts.items() if profile else ():

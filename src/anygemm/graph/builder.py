@@ -47,6 +47,8 @@ MOST_FOLDED = 1 << 24  # elements; a small file could otherwise ask the host for
 _MOST_PARTS = 64  # of one formula
 _broadcast_shapes = lru_cache(maxsize=2048)(np.broadcast_shapes)
 
+Waves = Callable[[Sequence[Step]], list[list[Step]]]
+
 
 class Builder:
     """With `halved`, f32 values are held in f16 from the first product or norm on.
@@ -57,11 +59,16 @@ class Builder:
     """
 
     def __init__(
-        self, workspace: Workspace | Caps, halved: bool = False, precision: str | None = None
+        self,
+        workspace: Workspace | Caps,
+        halved: bool = False,
+        precision: str | None = None,
+        in_waves: Waves = fusion.in_waves,
     ) -> None:
         self.precision = precision  # of products
         self.caps = workspace if isinstance(workspace, Caps) else workspace.engine.caps
         self.halved, self._workspace = halved, workspace
+        self._in_waves = in_waves
         self.label = ""  # of the steps that follow
         self.index_bounds: dict[Storage, int] = {}  # for the inputs that are indices of a table
         self.inputs: dict[str, Placed] = {}
@@ -112,7 +119,7 @@ class Builder:
     ) -> tuple[list[list[Step]], dict[str, Placed | Array]]:
         results = {name: self._output(name, value) for name, value in outputs.items()}
         kept = (it for it in results.values() if isinstance(it, Placed))
-        waves = fusion.in_waves(fusion.live(self._steps, kept))
+        waves = self._in_waves(fusion.live(self._steps, kept))
         return fusion.with_post_norms(waves, self.caps), results
 
     def _output(self, name: str, value: Value) -> Placed | Array:
@@ -309,7 +316,10 @@ class Builder:
             return value.reshape(shape)
         lazy = self.lazy(value)
         if not all(reshaped(it.view, shape) for it in sources(lazy.term)):
-            copied = self.copy(lazy, self.held_like(lazy.dtype, lazy.term))
+            copied = Placed.fresh(self.held_like(lazy.dtype, lazy.term), lazy.shape)
+            if lazy.placed and reshaped(alike := _without_gaps(lazy.placed.view), shape):
+                copied = copied.viewed(alike)  # a copy that transposes nothing is the quicker
+            self.write(lazy, copied)
             lazy = Lazy(lazy.shape, lazy.dtype, Read(copied))
         return self.rearranged(lazy, lambda view: reshaped(view, shape) or view)
 
@@ -335,6 +345,15 @@ def foldable(size: int, *values: Value) -> list[Array] | None:
     """The values, if the host has them all and should compute a result of that size."""
     arrays = [value for value in values if not isinstance(value, Lazy)]
     return arrays if len(arrays) == len(values) and size <= MOST_FOLDED else None
+
+
+def _without_gaps(view: View) -> View:
+    """Its axes lie in the same order, unless it repeats."""
+    order = sorted(range(len(view.shape)), key=lambda axis: -view.strides[axis])
+    if any(size > 1 and step <= 0 for size, step in zip(view.shape, view.strides, strict=True)):
+        order.sort()
+    laid = View.contiguous(tuple(view.shape[axis] for axis in order))
+    return laid.permuted(*map(order.index, range(len(order))))
 
 
 def _is_wide(*terms: Term) -> bool:

@@ -137,6 +137,7 @@ def with_post_norms(waves: Sequence[list[Step]], caps: Caps) -> list[list[Step]]
         rows = merged[-1][0] if merged and len(products) == len(wave) else None
         if (
             isinstance(rows, RowsStep)
+            and len(merged[-1]) == 1
             and builds_fragments(caps)
             and all([*_reading(it, rows.out.root)] == [rows.out] == [it.x] for it in products)
             and (found := _post_norm(rows))

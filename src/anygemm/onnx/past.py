@@ -10,14 +10,17 @@ import numpy as np
 
 from anygemm.core.errors import ArgumentError
 from anygemm.core.op import Array
+from anygemm.onnx.feeds import steers
 from anygemm.onnx.graph import Graph
+from anygemm.onnx.padding import COUNTER, Padding
 from anygemm.ops.creation import empty
 from anygemm.ops.tensor import Tensor
 
 Results = list[Array | Tensor]
+Replay = Callable[[Mapping[str, Any], Padding | None], Results]
 
-_MASK, _POSITIONS = "attention_mask", "position_ids"
-_OF_NEW_TOKENS = "input_ids", "inputs_embeds", _POSITIONS
+_POSITIONS, _HAS_PAST = "position_ids", "use_cache_branch"
+_OF_NEW_TOKENS = "input_ids", "decoder_input_ids", "inputs_embeds", _POSITIONS, COUNTER
 _PLAIN_OUTPUTS = "logits", "last_hidden_state"
 _LEAST_STEP = 64  # between lengths; it divides the usual limits of a model's positions
 _JUNK = 4.0  # pads the trial, so that a model that looks there gives itself away
@@ -28,68 +31,95 @@ class GrowingPast:
     """For models whose inputs have the names of Hugging Face's exports."""
 
     def __init__(self, graph: Graph) -> None:
-        names = {it.name for it in graph.inputs}
+        inputs = {it.name for it in graph.inputs}
+        names = {it for it in inputs if not _is_encoders(it)}
         self._pasts = sorted(it for it in names if it.startswith("past_key_values."))
+        mask = "attention_mask" if names == inputs else "decoder_attention_mask"
+        self._axes = dict.fromkeys(self._pasts, 2) | ({mask: 1} if mask in names else {})
         # GroupQueryAttention counts the mask's ones. Other attention needs to be told positions.
         self._after = any(it.operator.endswith(".GroupQueryAttention") for it in graph.nodes)
-        self._may_pad = (
-            bool(self._pasts)
-            and _MASK in names
-            and (self._after or _POSITIONS in names)
-            and names <= {*self._pasts, *_OF_NEW_TOKENS, _MASK, "use_cache_branch"}
+        self._is_told = (
+            mask in names and (self._after or _POSITIONS in names) and COUNTER not in names
         )
+        self._keys = [] if mask in names else [it for it in self._pasts if it.endswith(".key")]
+        known = {*self._axes, *_OF_NEW_TOKENS, "attention_mask", _HAS_PAST}
+        self._may_pad = bool(self._pasts) and names <= known and self._is_told >= self._after
         self._tried = False
 
     def run(
         self,
-        replay: Callable[[Mapping[str, Any]], Results],
+        replay: Replay,
         outputs: Sequence[str],
         feeds: Mapping[str, Any],
     ) -> Results:
         """The first padded run is a trial beside an exact one. If they differ, none follows."""
-        if not (extra := self._padding(outputs, feeds)):
-            return replay(feeds)
-        exact = None if self._tried else replay(feeds)
+        padding = self._padding(outputs, feeds)
+        if not padding or not (padding.extra or self._tried):
+            return replay(feeds, None)
+        exact = None if self._tried else replay(feeds, None)
         try:
-            results = self._padded(replay, outputs, feeds, extra, 0.0 if self._tried else _JUNK)
+            results = self._padded(replay, outputs, feeds, padding, 0.0 if self._tried else _JUNK)
         except ArgumentError:  # either the feeds are wrong, or the model takes no such length
-            exact, self._may_pad = exact or replay(feeds), False
+            exact, self._may_pad = exact or replay(feeds, None), False
             return exact
         if exact:
             self._tried, self._may_pad = True, all(map(_agree, results, exact))
         return exact or results
 
-    def _padding(self, outputs: Sequence[str], feeds: Mapping[str, Any]) -> int | None:
+    def _padding(self, outputs: Sequence[str], feeds: Mapping[str, Any]) -> Padding | None:
         if not self._may_pad or not all(
-            it in _PLAIN_OUTPUTS or it.startswith("present") for it in outputs
+            it in _PLAIN_OUTPUTS or _is_encoders(it) or it.startswith("present") for it in outputs
         ):
             return None
-        given: list[Any] = [feeds.get(it) for it in (_MASK, *self._pasts)]
-        news = [feeds[it] for it in _OF_NEW_TOKENS if it in feeds]
-        if not all(isinstance(it, np.ndarray | Tensor) and it.ndim > 1 for it in given + news):
+        on_host = [feeds[it] for it in (_HAS_PAST, COUNTER) if it in feeds]
+        news = {it: feeds[it] for it in _OF_NEW_TOKENS if it in feeds}
+        given = [*map(feeds.get, self._axes), *news.values()]
+        if not all(isinstance(it, np.ndarray | Tensor) for it in given):
             return None
-        lengths = {it.shape[2] if it.ndim == 4 else 0 for it in given[1:]}
-        total, counts = int(given[0].shape[1]), {it.shape[1] for it in news}
-        if len(lengths) != 1 or 0 in lengths or counts != {total - lengths.pop()}:
+        if not self._is_told and not all(
+            isinstance(it, np.ndarray) and steers(it) for it in on_host
+        ):
             return None
-        return -total % max(1 << total.bit_length() - 1 >> 2, _LEAST_STEP)
+        lengths = {feeds[it].shape[2] if feeds[it].ndim == 4 else 0 for it in self._pasts}
+        counts = {it.shape[:2][name != COUNTER :] for name, it in news.items()}
+        if len(lengths) != 1 or 0 in lengths or [len(it) for it in counts] != [1]:
+            return None
+        total = lengths.pop() + counts.pop()[0]
+        masks = [feeds[it].shape[1:] for it in self._axes if it not in self._pasts]
+        if any(it != (total,) for it in masks) or not (
+            self._is_told or np.all(feeds.get(_HAS_PAST, 1))
+        ):
+            return None
+        extra = -total % max(1 << total.bit_length() - 1 >> 2, _LEAST_STEP)
+        return Padding(extra, total + extra, self._axes, self._keys)
 
     def _padded(
         self,
-        replay: Callable[[Mapping[str, Any]], Results],
+        replay: Replay,
         outputs: Sequence[str],
         feeds: Mapping[str, Any],
-        extra: int,
+        padding: Padding,
         filler: float,
     ) -> Results:
-        own = slice(-extra) if self._after else slice(extra, None)
-        wider = {it: _widened(feeds[it], 2, extra, own, filler) for it in self._pasts}
-        results = replay({**feeds, **wider, _MASK: _widened(feeds[_MASK], 1, extra, own, 0)})
+        extra = padding.extra
+        own = slice(-extra or None) if self._after else slice(extra, None)
+        wider = {
+            name: _widened(feeds[name], axis, extra, own, filler * (name in self._pasts))
+            for name, axis in self._axes.items()
+        }
+        if COUNTER in feeds:
+            wider[COUNTER] = feeds[COUNTER] + extra
+        results = replay({**feeds, **wider}, None if self._is_told else padding)
         cut = [
-            it if name in _PLAIN_OUTPUTS else it[:, :, own]
+            it if name in _PLAIN_OUTPUTS or _is_encoders(name) else it[:, :, own]
             for name, it in zip(outputs, results, strict=True)
         ]
         return [it if isinstance(it, Tensor) else np.ascontiguousarray(it) for it in cut]
+
+
+def _is_encoders(name: str) -> bool:
+    """What a decoder is given of its encoder does not grow."""
+    return name.startswith("encoder_") or ".encoder." in name
 
 
 def _widened(x: Array | Tensor, axis: int, extra: int, own: slice, filler: float) -> Array | Tensor:

@@ -3,7 +3,7 @@
 import os
 import threading
 import zlib
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from anygemm.core.errors import ArgumentError, OutOfMemoryError, warn_caller
-from anygemm.core.op import Array, Shape
+from anygemm.core.op import Array
 from anygemm.graph.executable import Executable
 from anygemm.graph.memory import Workspace
 from anygemm.measure.calibration import calibrate_once
@@ -30,6 +30,7 @@ from anygemm.onnx.options import (
     placement,
 )
 from anygemm.onnx.overflow import OverflowCheck
+from anygemm.onnx.padding import COUNTER, Padding
 from anygemm.onnx.past import GrowingPast
 from anygemm.onnx.rewrites import rewritten
 from anygemm.onnx.stops import Stage, Traced
@@ -243,11 +244,15 @@ class InferenceSession(Reopens):
         return self._past.run(replay, [it.name for it in outputs], feeds)
 
     def _replayed(
-        self, outputs: Sequence[NodeArg], staying: Collection[str], given: Mapping[str, Any]
+        self,
+        outputs: Sequence[NodeArg],
+        staying: Collection[str],
+        given: Mapping[str, Any],
+        padding: Padding | None = None,
     ) -> list[Array | Tensor]:
         fetched = [it.name for it in outputs if it.name not in staying]
         with self._lock:
-            traced, feeds = self._prepared(outputs, given)
+            traced, feeds = self._prepared(outputs, given, padding)
             executable = traced.last(feeds)
             check = self._check(executable, outputs) if self._precision == "f16" else None
             executable.start(feeds)
@@ -280,7 +285,7 @@ class InferenceSession(Reopens):
         return overridden, self._forms[overridden]
 
     def _prepared(
-        self, outputs: Sequence[NodeArg], given: Mapping[str, Any]
+        self, outputs: Sequence[NodeArg], given: Mapping[str, Any], padding: Padding | None = None
     ) -> tuple[Traced, dict[str, Array | BaseTensor]]:
         engine = engine_of(self._device)
         engine.refuse_while_recording("Running a model")
@@ -297,37 +302,44 @@ class InferenceSession(Reopens):
         overridden, (graph, steerers) = self._form(given)
         feeds = checked({k: fed(it, self._device) for k, it in given.items()}, graph.inputs, engine)
         names = tuple(it.name for it in outputs)
+        steerers = steerers | (feeds.keys() & {COUNTER}) if padding else steerers
         steering = {name: np.array(feeds[name]) for name in steerers if steers(feeds[name])}
         shapes = {name: feed.shape for name, feed in feeds.items()}
         values = ((name, it.tobytes()) for name, it in steering.items())
-        key = names, overridden, *shapes.values(), *values
+        key = names, overridden, bool(padding), *shapes.values(), *values
         recorded = self._recordings.pop(key, None)
         if recorded is None:
             for array in graph.constants.values() if overridden else ():
                 self._workspace.keep(array)
-            recorded = self._record(graph, names, {**shapes, **steering}, self._workspace)
+            recorded = self._record(
+                partial(
+                    trace,
+                    graph,
+                    names,
+                    {**shapes, **steering},
+                    self._workspace,
+                    self._precision,
+                    padding,
+                )
+            )
         self._recordings[key] = recorded
+        if padding and (more := recorded.stages[0].padded_feeds):
+            feeds |= more(padding.extra)
         return recorded, feeds
 
-    def _record(
-        self,
-        graph: Graph,
-        outputs: Sequence[str],
-        feeds: Mapping[str, Shape | Array],
-        workspace: Workspace,
-    ) -> Traced:
+    def _record(self, traced: Callable[[], Traced]) -> Traced:
         kept = self._recordings
         while len(kept) >= _MOST_RECORDINGS or (
             sum(it.nbytes for it in kept.values()) > _MOST_IDLE_BYTES
         ):
             del kept[next(iter(kept))]
         try:
-            return trace(graph, outputs, feeds, workspace, self._precision)
+            return traced()
         except OutOfMemoryError:
             if not kept:
                 raise
         kept.clear()
-        return trace(graph, outputs, feeds, workspace, self._precision)
+        return traced()
 
 
 def stages_of(session: InferenceSession, feeds: Mapping[str, Any]) -> list[Stage]:

@@ -30,6 +30,8 @@ class Stage(NamedTuple):
     index_bounds: dict[str, int]
     """For an input that picks entries of a table, how many those are."""
     stop: Stop | None
+    padded_feeds: Callable[[int], dict[str, Array]] | None = None
+    """What else it must be fed, from the positions of a decoder's past that are padding."""
 
 
 class Traced:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +17,12 @@ from anygemm.graph.executable import Executable
 from anygemm.graph.fusion import scale_of
 from anygemm.graph.memory import Workspace
 from anygemm.graph.values import Lazy, Value, fits_i32
+from anygemm.graph.waves import latest_waves
 from anygemm.onnx.graph import TYPES, Graph, Node, needed
 from anygemm.onnx.limits import MOST_READ, MOST_TURNS, HostBudget, check_shape
 from anygemm.onnx.operators import FUSED, OPERATORS
 from anygemm.onnx.operators.base import RUN_NUMBER
+from anygemm.onnx.padding import PaddedTrace, Padding
 from anygemm.onnx.stops import Stage, Stop, Traced
 from anygemm.runtime.pool import Allocation
 
@@ -37,10 +40,11 @@ def trace(
     feeds: Mapping[str, Shape | Array],
     workspace: Workspace,
     precision: str,
+    padding: Padding | None = None,
 ) -> Traced:
     """`feeds` has the values of the inputs that decide shapes, and the shapes of the others."""
     nodes = list(_with_counts(needed(graph.nodes, outputs)))
-    tracer = _Tracer(graph, outputs, feeds, workspace, precision, _exact_dividends(nodes))
+    tracer = _Tracer(graph, outputs, feeds, workspace, precision, _exact_dividends(nodes), padding)
     return Traced(tracer.stage(nodes, {}, MOST_TURNS))
 
 
@@ -60,11 +64,12 @@ class _Tracer:
     workspace: Workspace
     precision: str
     dividends: set[str]
+    padding: Padding | None
 
     def stage(self, nodes: list[Node], known: Mapping[str, Array | _Carried], turns: int) -> Stage:
         """Records the nodes, up to the first that needs numbers from the device."""
         split = self.precision if self.precision == "split" else None
-        g = Builder(self.workspace, self.precision == "f16", split)
+        g = Builder(self.workspace, self.precision == "f16", split, latest_waves)
         values = dict[str, Value](self.graph.constants)
         g.input(RUN_NUMBER, (), I32)
         for it in self.graph.inputs:
@@ -74,7 +79,8 @@ class _Tracer:
         for name, kept in known.items():
             values[name] = _restored(g, kept) if isinstance(kept, _Carried) else kept
 
-        while node := self._advanced(g, nodes, values, budget):
+        padded = self.padding and PaddedTrace(g, self.padding)
+        while node := self._advanced(g, nodes, values, budget, padded):
             turns -= 1
             if turns < 0:
                 raise ArgumentError(
@@ -83,25 +89,35 @@ class _Tracer:
                 )
             nodes = [it for it in nodes if values.keys().isdisjoint(it.outputs)]
             if names := _to_read(node, values):
+                if padded:
+                    raise ArgumentError("A model with stops cannot have its past padded.")
                 wanted = {name for it in nodes for name in it.inputs}.union(self.outputs) - given
                 live = {name: it for name, it in values.items() if name in wanted or name in names}
                 return self._stopped(g, node, names, nodes, live, turns)
+            if padded:
+                padded.note_condition(node.inputs[0], values[node.inputs[0]])
             nodes = needed(_chosen(nodes, node, values), self.outputs)
         executable = g.compile({name: values[name] for name in self.outputs})
-        return Stage(executable, _index_bounds(g), None)
+        return Stage(executable, _index_bounds(g), None, padded.feeds if padded else None)
 
     def _advanced(
-        self, g: Builder, nodes: list[Node], values: dict[str, Value], budget: HostBudget
+        self,
+        g: Builder,
+        nodes: list[Node],
+        values: dict[str, Value],
+        budget: HostBudget,
+        padded: PaddedTrace | None,
     ) -> Node | None:
         """Traces up to an If or a stop, and gives that node. Branches wait to be chosen."""
         readers = Counter(self.outputs)
         readers.update(it for n in nodes if _TABLE[n.operator].reads_values for it in n.inputs)
         undecided = [replace(it, inputs=it.inputs[:1]) if _is_if(it) else it for it in nodes]
+        own = partial(_traced, g, budget=budget, outputs=self.outputs)
         for node in needed(undecided, self.outputs):
             if _is_if(node) or _to_read(node, values):
                 return node
             safe_point()
-            results = _traced(g, node, values, budget, self.outputs)
+            results = padded.traced(node, values, own) if padded else own(node, values)
             for name, value in zip(node.outputs, results, strict=False):
                 if isinstance(value, Lazy) and readers[name] > 1:
                     value.producer = None

@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from anygemm.core.op import F16, F32, I32, U8, Array
+from anygemm.core.terms import Read
 from anygemm.formats.nbits import name_of
 from anygemm.graph.builder import Builder
-from anygemm.graph.values import Value
+from anygemm.graph.values import Lazy, Value
 from anygemm.onnx.graph import Node
 from anygemm.onnx.operators.base import Operator, any_value, one_of
 from anygemm.onnx.operators.products import product
@@ -51,8 +52,8 @@ def _repacked(
 
 
 def _is_worth_decoding(g: Builder, tokens: int, rows: int) -> bool:
-    """Only dense kernels split f32. The decoded copy is no larger than a few of x."""
-    return g.precision == "split" and bool(g.caps.tiles) and tokens >= max(rows // 4, 256)
+    """So many tokens would each decode it again. The decoded copy is no larger than a few of x."""
+    return g.caps.kind != "cpu" and tokens >= max(rows // 4, 256)
 
 
 def _product(
@@ -78,7 +79,10 @@ def _product(
     x = padded(g, x, x.ndim - 1, 0, weight.shape[1] - x.shape[-1], 0)
     if _is_worth_decoding(g, x.size // weight.shape[1], weight.shape[0]):
         rows = g.embedding(np.arange(weight.shape[0], dtype=I32), weight, g.held(x.dtype, True))
-        return product(g, x, g.transpose(replace(rows, dtype=x.dtype), [1, 0]), bias)
+        columns = g.transpose(replace(rows, dtype=x.dtype), [1, 0])
+        if g.held(x.dtype, True) == F32 and not g.precision:  # `packed` gains a tenth by it
+            columns = Lazy(columns.shape, x.dtype, Read(g.copy(columns, F32)))
+        return product(g, x, columns, bias)
     may_round = g.halved or x.dtype == F16 or node.get("accuracy_level", 0) > 1
     return g.linear(x, weight, bias, precision="f16" if may_round else "f32")
 
