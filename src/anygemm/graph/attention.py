@@ -1,6 +1,7 @@
 """Attention over given keys and values as one step, also where a model writes it out."""
 
 from dataclasses import dataclass, replace
+from math import prod
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from anygemm.graph.builder import Builder
 from anygemm.graph.fusion import scale_of
 from anygemm.graph.steps import MatmulStep, OpStep, RowsStep, Specs
 from anygemm.graph.values import Lazy, Placed, Step, Value
+from anygemm.planner.attention_rules import MOST_SLICED_WORK
 
 _MOST_RECOGNISED_SIZE = 128
 _ABSORBING = -1e30  # a score that is added to this or less leaves no trace in f32
@@ -125,7 +127,9 @@ def _is_faster(g: Builder, q: Lazy, k: Lazy, v: Value) -> bool:
     views = [it.view for value in (q, k, v) for it in sources(g.lazy(value).term)]
     sizes = k.shape[-1], v.shape[-1]
     by_heads = max(sizes) <= _MOST_RECOGNISED_SIZE and all(it.strides[-1] == 1 for it in views)
-    by_tokens = sum(sizes) <= _MOST_RECOGNISED_SIZE and all(map(_along_tokens, views))
+    work = prod(q.shape[:-1]) * k.shape[-2] * sum(sizes)
+    is_small = sum(sizes) <= _MOST_RECOGNISED_SIZE and work <= MOST_SLICED_WORK
+    by_tokens = is_small and all(map(_along_tokens, views))
     return g.caps.kind != "cpu" and (by_heads or by_tokens)
 
 

@@ -24,6 +24,7 @@ from anygemm.kernels.elementwise.access import Access, Halves
 from anygemm.planner.attention_rules import (
     CANDIDATES,
     LEAST,
+    MOST_SLICED_WORK,
     chunk_tokens,
     has_few_rows,
     step_lanes,
@@ -70,7 +71,7 @@ class Attentions(Family[Attention]):
             first = [Attend.name]
         elif not takes_blocks(op, caps):
             first = []
-        if caps.kind != "cpu" and op.lies_along_positions:  # the others would gather their heads
+        if caps.kind != "cpu" and op.lies_along_positions and op.work <= MOST_SLICED_WORK:
             first.insert(0, AttendSliced.name)
         return {name: _USES[name] for name in (*first, *_ONE_TOKEN, *_USES)}
 

@@ -18,6 +18,7 @@ from anygemm.planner.devices.families import gpu_family
 from anygemm.planner.family import Choice
 
 LEAST = Attend(1, 16)  # it must run, whatever the device
+MOST_SLICED_WORK = 1 << 28  # it saves waiting, and multiplies slower than the larger kernels
 _MOST_SPLITS = 32
 _DEEPEST_UNSPLIT = 512  # for heads of 128; up to here, a join costs more than splitting saves
 _MOST_REREAD = 2**18  # heads × positions in a step; past these, a group's heads share their loads
