@@ -21,6 +21,7 @@ LEAST = Attend(1, 16)  # it must run, whatever the device
 MOST_SLICED_WORK = 1 << 28  # it saves waiting, and multiplies slower than the larger kernels
 _MOST_SPLITS = 32
 _DEEPEST_UNSPLIT = 512  # for heads of 128; up to here, a join costs more than splitting saves
+_DEEPEST_SMALL = 256  # up to here, wider heads gain more by a short shader than by loads at once
 _MOST_REREAD = 2**18  # heads × positions in a step; past these, a group's heads share their loads
 
 
@@ -98,6 +99,8 @@ def _step(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
     most = min(16 if is_full or 128 < depth <= _DEEPEST_UNSPLIT else 8, 512 // lanes)
     splits = _splits(min(depth // 128, room // most)) if is_deep else 1
     widest = min(octets, lanes)
+    if block == 1 and octets > 16 and op.depth <= _DEEPEST_SMALL and splits <= 2:
+        team, unroll, splits = widest, 2, 1
     shapes = (block, team, unroll), (min(block, 2), widest, 4), (1, widest, 2), (1, widest, 1)
     for shape in shapes:
         for subgroups in (16, 8, 4, 2, 1):
