@@ -2,10 +2,10 @@
 
 Teams of a workgroup take slices of K, and an invocation sums a few tokens by four rows in f32,
 straight from memory. So a short K costs one wait, which the bias and the residual share. The teams
-then meet in shared memory, and all of them write results. It needs nothing optional.
+then meet in shared memory, and all of them write results. Four pixels of an image share the loads
+of their rows. It needs nothing optional.
 """
 
-from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import product
@@ -14,6 +14,7 @@ from typing import ClassVar
 from anygemm.kernels.matmul.base import SWITCH
 from anygemm.kernels.matmul.dense.base import Block, DenseKernel, DenseOperands
 from anygemm.kernels.matmul.dense.chunks import DenseReader
+from anygemm.kernels.matmul.dense.panel import Panel
 from anygemm.kernels.matmul.dense.patches import PatchReader, Windows
 from anygemm.kernels.matmul.dense.prefetch import Prefetcher
 from anygemm.kernels.matmul.parts.activations import read_element
@@ -35,32 +36,6 @@ from anygemm.lang import (
 )
 
 _MOST_EARLY = 2  # fours of results whose addends an invocation holds through the loop
-
-
-class _Chunks:
-    """Some rows of an operand over a slice of K. It is used as `Windows` are."""
-
-    def __init__(
-        self, reader: DenseReader | PatchReader, first: Value, rows: int, depth: int
-    ) -> None:
-        self._along_k, self._rows, self._depth = reader.access.along_k, rows, depth
-        down, across = (1, 4) if self._along_k else (4, 1)
-        corners = product(range(0, depth, across), range(0, rows, down))
-        self._chunks = {(row, at): reader.chunk(first + row, at, 4) for at, row in corners}
-
-    def load(self, k: Value) -> list[Value]:
-        return [word for chunk in self._chunks.values() for word in chunk.load(k)]
-
-    def finish(self, words: Sequence[Value], k: Value) -> list[list[Value]]:
-        """As [row][k]."""
-        each = len(words) // len(self._chunks)
-        found = {
-            (row, at + i) if self._along_k else (row + i, at): value
-            for nth, ((row, at), chunk) in enumerate(self._chunks.items())
-            for i, value in enumerate(chunk.finish(words[nth * each :][:each], k))
-        }
-        return [[found[row, at] for at in range(self._depth)] for row in range(self._rows)]
-
 
 _Sums = list[list[Var[Value]]]
 
@@ -126,9 +101,9 @@ class Sliced(DenseKernel):
         early = [block.y.fetch_addends(*it) for it in places] if len(places) <= _MOST_EARLY else []
 
         if isinstance(block.w, PatchReader) and block.w.access.in_windows:
-            w: Windows | _Chunks = Windows(block.w, row, self.block_k)
+            w: Windows | Panel = Windows(block.w, row, self.block_k)
         else:
-            w = _Chunks(block.w, row, 4, self.block_k)
+            w = Panel(block.w, row, 4, range(self.block_k))
         sums = [[Var(typed(0.0, f32)) for _ in range(4)] for _ in range(self.tokens)]
         shared = b.shared("tiles", f32x4, self.shared_bytes // 16) if self.shared_bytes else None
         if shared and self.staged:
@@ -154,12 +129,12 @@ class Sliced(DenseKernel):
         self,
         b: Builder,
         block: Block,
-        w: Windows | _Chunks,
+        w: Windows | Panel,
         sums: _Sums,
         own_k: Value,
         token: Value,
     ) -> None:
-        x = None if self.tokens % 4 else _Chunks(block.x, token, self.tokens, self.block_k)
+        x = None if self.tokens % 4 else Panel(block.x, token, self.tokens, range(self.block_k))
         with loop(block.first_k + own_k, block.stop_k, self.teams * self.block_k) as k:
             rows = w.finish(w.load(k), k)
             singly = (_elements(b, block.x, token + i, k, self.block_k) for i in range(self.tokens))
@@ -170,7 +145,7 @@ class Sliced(DenseKernel):
         self,
         b: Builder,
         block: Block,
-        w: Windows | _Chunks,
+        w: Windows | Panel,
         sums: _Sums,
         own_k: Value,
         token: Value,

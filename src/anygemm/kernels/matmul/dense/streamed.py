@@ -11,39 +11,11 @@ from typing import ClassVar
 
 from anygemm.kernels.matmul.base import SWITCH
 from anygemm.kernels.matmul.dense.base import Block, DenseKernel, DenseOperands
-from anygemm.kernels.matmul.dense.chunks import DenseReader
-from anygemm.kernels.matmul.dense.patches import PatchReader
+from anygemm.kernels.matmul.dense.panel import Panel
 from anygemm.kernels.matmul.parts.batch import BatchPlace
 from anygemm.lang import Builder, Value, Var, barrier, f32, fma, loop, minimum, typed, when
 
 _RADIX = 8  # sums that one invocation adds between two barriers
-
-
-class _Panel:
-    """An invocation's rows of one operand, over some quads of each step."""
-
-    def __init__(
-        self, reader: DenseReader | PatchReader, first: Value, rows: int, quads: Sequence[Value]
-    ) -> None:
-        self._along_k, self._rows = reader.access.along_k, rows
-        down, across = (1, 4) if self._along_k else (4, 1)
-        self._chunks = {
-            (row, 4 * quad + i): reader.chunk(first + row, k + i, 4)
-            for quad, k in enumerate(quads)
-            for i in range(0, 4, across)
-            for row in range(0, rows, down)
-        }
-
-    def load(self, k: Value) -> list[list[Value]]:
-        return [chunk.load(k) for chunk in self._chunks.values()]
-
-    def finish(self, words: Sequence[Sequence[Value]], k: Value) -> dict[tuple[int, int], Value]:
-        """By row, and by k counted through the quads."""
-        return {
-            (row, at + i) if self._along_k else (row + i, at): value
-            for ((row, at), chunk), own in zip(self._chunks.items(), words, strict=True)
-            for i, value in enumerate(chunk.finish(own, k))
-        }
 
 
 @dataclass(frozen=True)
@@ -103,14 +75,15 @@ class Streamed(DenseKernel):
         block, token, row = Block(b, self, operands, place), down * tokens, across * rows
 
         quads = [(k_lane + i * self.k_lanes) * 4 for i in range(self.quads)]
-        panels = _Panel(block.x, token, tokens, quads), _Panel(block.w, row, rows, quads)
+        places = [k + i for k in quads for i in range(4)]
+        panels = Panel(block.x, token, tokens, places), Panel(block.w, row, rows, places)
         sums = [Var(typed(0.0, f32)) for _ in range(tokens * rows)]
         with loop(block.first_k, block.stop_k, self.depth) as k:
             words = [panel.load(k) for panel in panels]
             x, w = (panel.finish(own, k) for panel, own in zip(panels, words, strict=True))
             for at in range(4 * self.quads):
                 for i, total in enumerate(sums):
-                    total.value = fma(x[i // rows, at], w[i % rows, at], total.value)
+                    total.value = fma(x[i // rows][at], w[i % rows][at], total.value)
 
         if self.k_lanes > 1:
             self._add_lanes(b, sums, k_lane, 1 if self.k_first else cells)
