@@ -15,7 +15,7 @@ from anygemm.core.errors import KernelError
 from anygemm.core.op import Stored
 from anygemm.core.ops.matmul import QuantizedMatmul, Strided
 from anygemm.formats import FORMATS
-from anygemm.kernels import KERNELS
+from anygemm.kernels import KERNELS, STORED_KERNELS
 from anygemm.kernels.matmul.base import OnMatrixCores
 from anygemm.planner.choose import plan_choice
 from anygemm.planner.family import Choice
@@ -137,7 +137,7 @@ def takes(kernel, format):
 
 def precision_of(kernel):
     """The tightest that a kernel, by name, promises."""
-    return KERNELS[kernel].precision
+    return STORED_KERNELS[kernel].precision
 
 
 def configured(name, device, splits=1, **fields):

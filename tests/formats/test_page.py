@@ -9,7 +9,7 @@ import pytest
 
 import anygemm as ag
 from anygemm.formats import FORMATS
-from anygemm.kernels import KERNELS
+from anygemm.kernels import KERNELS, STORED_KERNELS
 from anygemm.layouts import LAYOUTS
 from anygemm.planner import plan
 from tests import oracle
@@ -22,7 +22,7 @@ TABLE = {name: cells for name, *cells in ROWS}
 def test_every_format_and_kernel_is_listed():
     assert [row[0] for row in ROWS] == list(FORMATS)
     listed = re.search(r"The kernels are (.+?)\.", PAGE, re.DOTALL)[1]
-    assert set(re.findall(r"`(\w+)`", listed)) == set(KERNELS)
+    assert set(re.findall(r"`(\w+)`", listed)) == set(STORED_KERNELS)
 
 
 @pytest.mark.parametrize("name", FORMATS)

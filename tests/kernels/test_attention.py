@@ -7,6 +7,7 @@ import pytest
 
 import anygemm as ag
 from anygemm.core.errors import ArgumentError
+from anygemm.kernels.attention.group import AttendGroup
 from anygemm.kernels.attention.packed import AttendPacked
 from anygemm.kernels.attention.plain import Attend
 from anygemm.kernels.attention.prompt import AttendPrompt, PromptKernel
@@ -127,6 +128,24 @@ def test_a_step_is_one_dispatch_and_a_prompt_two():
     case = Case(8, 2, 128, norm=True, span=128)
     assert converse(case, engine("small nvidia")) == ["attend_prompt"] * 2 + ["attend_step"] * 2
     assert [len(case.plans[i].dispatches) for i in (0, 2, 3)] == [2, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("size", "fields", "splits", "options"),
+    [
+        (128, (4, 3, 2), 1, {"norm": True, "span": 64, "gate": True}),
+        (64, (2, 2, 1), 2, {"window": 20, "format": "q8_0", "sinks": True, "softcap": 3.0}),
+    ],
+)
+def test_drafts_are_appended_by_the_kernel_that_attends(size, fields, splits, options):
+    on = engine("sim:nvidia")
+    choice = Choice(AttendGroup(on.caps.tiles[1], *fields), splits)
+    case = Case(3, 1, size, choose=lambda _: choice, **options)
+    sequences = Sequences(case, on)
+    sequences.attend([(0, 0, 60)], checked=slice(None, None, -19))
+    sequences.attend([(0, 60, 9), (1, 0, 1)], padding=2)
+    sequences.attend([(0, 69, 1), (1, 1, 1)], padding=1)
+    assert [it.dispatches[0].shader.name for it in case.plans] == ["append", *["attend_group"] * 2]
 
 
 def test_a_deep_pass_is_split_by_default():

@@ -92,7 +92,8 @@ def test_one_pass_shares_columns_among_tokens(device, tokens, stored):
 
 @pytest.mark.parametrize(
     ("device", "shape", "ahead", "format", "layout"),
-    with_formats(PROBED, [(32, 4, 2), (64, 6, 2), (32, 3, 1)], (0, 8)),
+    with_formats(PROBED, [(32, 4, 2), (64, 6, 2), (32, 3, 1)], (0, 8))
+    + with_formats(["sim:nvidia"], [(8, 3, 1)], (0, 8)),
 )
 def test_one_pass_groups_and_prefetch(device, shape, ahead, format, layout):
     fields = dict(zip(("block_n", "subgroups", "row_groups"), shape, strict=True))

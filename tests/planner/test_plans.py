@@ -11,7 +11,7 @@ from anygemm.backends.simulator import PROFILE_NAMES
 from anygemm.core.errors import KernelError, SizeError
 from anygemm.core.ops.matmul import Strided
 from anygemm.formats import FORMATS
-from anygemm.kernels import KERNELS
+from anygemm.kernels import KERNELS, STORED_KERNELS
 from anygemm.kernels.matmul.base import Product
 from anygemm.layouts import LAYOUTS, find_packing
 from anygemm.planner import plan
@@ -169,7 +169,7 @@ def test_every_kernel_is_ranked_and_accounted_for(profile):
         found = plan(problem, caps)
         assert found == plan(problem, replace(caps))
         assert set(ranking(problem, caps)) == set(KERNELS)
-        assert sorted([found.kernel, *found.passed_over]) == sorted(KERNELS)
+        assert sorted([found.kernel, *found.passed_over]) == sorted(STORED_KERNELS)
 
 
 @pytest.mark.parametrize("profile", PROFILE_NAMES)

@@ -7,7 +7,7 @@ import typer
 
 from anygemm.core.op import Precision
 from anygemm.formats import FORMATS
-from anygemm.kernels import KERNELS
+from anygemm.kernels import STORED_KERNELS
 from anygemm.layouts import LAYOUTS
 
 DEFAULT_FORMAT = "Q4_K"
@@ -66,7 +66,7 @@ FormatFlag = Annotated[
     ),
 ]
 LayoutFlag = Annotated[str | None, _choice("--layout", LAYOUTS, "the device's best")]
-KernelFlag = Annotated[str | None, _choice("--kernel", KERNELS, "the planner's choice")]
+KernelFlag = Annotated[str | None, _choice("--kernel", STORED_KERNELS, "the planner's choice")]
 PrecisionFlag = Annotated[
     str | None, _choice("--precision", get_args(Precision), "f32 for F32 weights, else f16")
 ]

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygemm.formats.codebooks import Codebook, LookUp
-from anygemm.formats.quads import Quad, Scale
-from anygemm.lang import Index, Value
+from anygemm.formats.quads import Codes, Quad, Scale
+from anygemm.lang import Builder, Index, Value, typed, u32
 from anygemm.lang.halves import widen
 
 
@@ -38,6 +38,7 @@ class Run:
     keeps_subnormals: bool
     look_up: LookUp  # an entry of the format's codebook
     factor: Value | None = None  # a power of two that multiplies every weight
+    is_small: bool = False  # its weights are taken as `small_pairs`
     words: dict[str, Sequence[Value]] = field(default_factory=dict)
 
     def rescaled(self, value: Value) -> Value:
@@ -90,8 +91,27 @@ class Format(ABC):
 
         return gguf.dequantize(raw, gguf.GGMLQuantizationType[self.name])
 
+    def blank_quads(self) -> list[list[Quad]]:
+        """By octet, of a run that no program loads: their kinds and what they share."""
+        with Builder("blank", 1):
+            zero, entry = typed(0, u32), self.codebook.entry if self.codebook else u32
+            run = Run(zero, True, lambda _: typed(0, entry))
+            run.words = {it.name: [zero] * -(-it.size // 4) for it in self.fields}
+            scales, octets = self.scales(run), range(len(self.octets))
+            return [[self.quad(run, scales, octet, half) for half in range(2)] for octet in octets]
+
+    @cached_property
+    def log_shrink(self) -> int:
+        """That of its `small_pairs`; 0 if it has none, or too few bits to leave them a range."""
+        quad = self.blank_quads()[0][0]
+        return quad.log_shrink if isinstance(quad, Codes) and quad.bits >= 4 else 0
+
     def scales(self, run: Run) -> Sequence[Scale]:
         """The scales of a run's groups, decoded once for all of its octets."""
+        return ()
+
+    def scales_from_zero(self, run: Run) -> Sequence[Scale]:
+        """The same for codes that are not centred, if a format has those more cheaply."""
         return ()
 
     @abstractmethod

@@ -4,12 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from anygemm.lang import Value, f16x2, f32, fma, opaque, u32, vector
+from anygemm.lang import Value, f16, f16x2, f32, fma, opaque, typed, u32, vector
 
 PAIRS = ((0, 2), (1, 3))
 """How a quad's weights pair up as f16: one mask takes bytes 0 and 2 of a word at once."""
 
 EACH_BYTE = 0x01010101
+LIFT, TIGHT = [2], 0
 
 
 def narrow_pairs(quad: Sequence[Value]) -> list[Value]:
@@ -48,6 +49,17 @@ class Scale:
         step = self.step * 2.0**log_gain if log_gain else self.step
         pair = vector([step, step if self.offset is None else self.offset]).to(f16x2)
         return pair[0], None if self.offset is None else pair[1]
+
+    def times_subnormal(self, codes: Value, shift: int, centre: int, log_shrink: int) -> Value:
+        """Weights over 2**`log_shrink`, from codes that lie at bit `shift` of a subnormal f16."""
+        if (key := -1 - shift) not in self._halves:
+            step = self.step * 2.0 ** (24 - shift - log_shrink)
+            offset = None if self.offset is None else self.offset * 2.0**-log_shrink
+            pair = vector([step, step if offset is None else offset]).to(f16x2)
+            # From the rounded step, whose error so cancels at the centre.
+            zero = typed(-centre * 2.0 ** (shift - 24), f16)
+            self._halves[key] = pair[0], _affine(zero, pair[0], None if offset is None else pair[1])
+        return _affine(codes, *self._halves[key])
 
     def magnitude(self, log_steps: int) -> Value:
         """The bits of an f32 that bounds 2**`log_steps` steps from the offset."""
@@ -168,22 +180,41 @@ class Codes(Scaled):
     zero: int | None = None  # the code at the centre, if it is not 2**(bits - 1)
 
     @property
-    def _centre(self) -> int:
+    def centre(self) -> int:
         return 1 << self.bits - 1 if self.zero is None else self.zero
 
     def signed_bytes(self) -> tuple[Value, int]:
-        return self.word >> self.shift & ((1 << self.bits) - 1) * EACH_BYTE, self._centre
+        return self.word >> self.shift & ((1 << self.bits) - 1) * EACH_BYTE, self.centre
 
     def centred(self, log_unit: int = 0) -> list[Value]:
-        return byte_fields(self.word, self.bits, self.shift, self._centre, log_unit)
+        return byte_fields(self.word, self.bits, self.shift, self.centre, log_unit)
 
     def pairs(self) -> list[Value]:
-        pairs = _byte_pairs(self.word, self.bits, self.shift, self._centre)
+        pairs = _byte_pairs(self.word, self.bits, self.shift, self.centre)
         return [self.scale.times(pair) for pair in pairs]
 
+    @property
+    def log_shrink(self) -> int:
+        """The least that keeps a step within f16 in `small_pairs`."""
+        return 24 - self._log_steps - LIFT[0] * (self.bits == 4) - TIGHT
+
+    def small_pairs(self) -> list[Value]:
+        """`pairs` over 2**`log_shrink`, in one instruction less: a masked code is a subnormal."""
+        lift = LIFT[0] * (self.bits == 4)
+        mask, shift = ((1 << self.bits) - 1) * 0x10001, self.shift + lift
+        return [
+            self.scale.times_subnormal(
+                (it & mask << shift).bitcast(f16x2), shift, self.centre, self.log_shrink
+            )
+            for it in (self.word << lift, self.word >> 8 - lift)
+        ]
+
+    @property
+    def _log_steps(self) -> int:
+        return (max(self.centre, (1 << self.bits) - 1 - self.centre) - 1).bit_length()
+
     def magnitudes(self) -> list[Value]:
-        furthest = max(self._centre, (1 << self.bits) - 1 - self._centre)
-        return [self.scale.magnitude((furthest - 1).bit_length())]
+        return [self.scale.magnitude(self._log_steps)]
 
 
 @dataclass(frozen=True, eq=False)

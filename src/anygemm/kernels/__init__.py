@@ -16,6 +16,7 @@ from anygemm.kernels.matmul.quantized.matvec import MatVec
 from anygemm.kernels.matmul.quantized.matvec_int8 import MatVecInt8
 from anygemm.kernels.matmul.quantized.one_pass import OnePass
 from anygemm.kernels.matmul.quantized.one_pass_int8 import OnePassInt8
+from anygemm.kernels.matmul.quantized.one_token import OneToken
 from anygemm.kernels.matmul.quantized.packed import Packed
 from anygemm.kernels.matmul.quantized.packed_f16 import PackedF16
 from anygemm.kernels.matmul.quantized.packed_int8 import PackedInt8
@@ -36,6 +37,8 @@ KERNELS: dict[str, type[Kernel]] = {
         PackedInt8,
     )
 }
+STORED_KERNELS: dict[str, type[Kernel]] = {**KERNELS, OneToken.name: OneToken}
+"""With one that takes neither experts nor every format."""
 DENSE_KERNELS: dict[str, type[DenseKernel]] = {
     kernel.name: kernel
     for kernel in (

@@ -46,6 +46,7 @@ class Passes:
         tokens = min(_rounded(count) if count > 32 else power_above(max(count, 4)), self.chunk)
         # One sequence's drafts have their own shapes, since empty rows would cost them too much.
         is_alone = runs == 1 and tokens <= MOST_CHECKED
+        tokens = min(tokens, _rounded(count)) if is_alone and count > 8 else tokens
         rows = 1 if is_alone else power_above(max(runs, self.sequences))
         singles = min(rows, tokens - 2) if rows > 1 else 0
         shape = PassShape(tokens, min(rows, tokens // 2) + 1, singles, depth)  # and the padding

@@ -20,7 +20,7 @@ _MODEL_ODDS = 0.8
 _PRIOR_GUESSES = 4  # what those odds count for
 _MEMORY = 0.98  # of a score, from one pass to the next, so that drafting is tried again
 _LEAST_GAIN = 1.1
-_COUNTS = (1, 3, 7, 15)  # with the token before them, they fill a recorded pass
+_COUNTS = (1, 3, 7, 11, 15)  # with the token before them, they fill a recorded pass
 _LONGEST = max(_COUNTS)
 
 

@@ -12,7 +12,7 @@ from anygemm.core.op import Array, Precision, TensorSpec
 from anygemm.core.ops.matmul import DenseMatmul
 from anygemm.core.plan import Plan
 from anygemm.core.views import View
-from anygemm.kernels import DENSE_KERNELS, KERNELS
+from anygemm.kernels import DENSE_KERNELS, STORED_KERNELS
 from anygemm.kernels.matmul.parts.functions import ACTIVATIONS
 from anygemm.ops.arrays import float_array, real_array
 from anygemm.ops.bands import bands_of, run_bands
@@ -235,7 +235,7 @@ def describe(
     that divides y further.
     """
     level = precision_for(a, b, precision)
-    require_kernel(kernel, DENSE_KERNELS, KERNELS, "weights, in `anygemm.linear`")
+    require_kernel(kernel, DENSE_KERNELS, STORED_KERNELS, "weights, in `anygemm.linear`")
     swapped, problems = fold(a, b, y._replace(view=y_axes or y.view), addend, epilogue.residual)
     alpha, beta = scales[0], scales[1] if addend else 1.0
     return DenseCall(

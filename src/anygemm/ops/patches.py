@@ -18,7 +18,7 @@ from anygemm.core.ops.matmul import (
     Strided,
     Taps,
 )
-from anygemm.kernels import CONVOLUTION_KERNELS, DENSE_KERNELS, KERNELS
+from anygemm.kernels import CONVOLUTION_KERNELS, DENSE_KERNELS, STORED_KERNELS
 from anygemm.ops.dense import NO_EPILOGUE, DenseCall, Epilogue, describe, precision_for, result
 from anygemm.ops.operands import FLOAT_TYPES, require_kernel
 from anygemm.planner.cutting import single_stride
@@ -49,7 +49,7 @@ def describe_convolution(
     epilogue: Epilogue = NO_EPILOGUE,
 ) -> DenseCall:
     """`room` is the bytes in one binding. Each filter's elements must be evenly spaced."""
-    require_kernel(kernel, CONVOLUTION_KERNELS, KERNELS, "weights, in `anygemm.linear`")
+    require_kernel(kernel, CONVOLUTION_KERNELS, STORED_KERNELS, "weights, in `anygemm.linear`")
     shape = _result_shape(x.view.shape, w.view.shape, sliding)
     if bias and bias.view.shape != shape[1:2]:
         raise ArgumentError(

@@ -11,6 +11,7 @@ from anygemm.core.ops.attention import Attention, Contiguous, Paged, Window
 from anygemm.core.plan import Dispatch, Extent
 from anygemm.core.powers import power_above
 from anygemm.kernels.attention.blocks import BlockKernel
+from anygemm.kernels.attention.group import STRETCH, AttendGroup, GroupKernel
 from anygemm.kernels.attention.operands import GATHERED, Form, Tokens
 from anygemm.kernels.attention.packed import AttendPacked, PackedKernel
 from anygemm.kernels.attention.plain import Attend, AttendKernel
@@ -36,13 +37,13 @@ from anygemm.planner.elementwise import copy_to_scratch, element_type
 from anygemm.planner.family import Bucket, Choice, Family, Listed
 
 ManyTokens = PromptKernel | BlockKernel | SlicedKernel
-Kernel = Append | AttendKernel | StepKernel | ManyTokens | Join
+Kernel = Append | AttendKernel | StepKernel | GroupKernel | ManyTokens | Join
 
 _MOST_PROMPT_SIZE = 256  # of a head; a larger one's sums pass any device's registers
 _SPARE_REGISTERS = 56  # beside those that a kernel counts; with fewer, Intel's compiler spills
 _KERNELS: dict[str, Any] = {
     it.name: it
-    for it in (PromptKernel, StagedKernel, PackedKernel, SlicedKernel, StepKernel, AttendKernel)
+    for it in (PromptKernel, StagedKernel, PackedKernel, SlicedKernel, StepKernel, GroupKernel, AttendKernel)
 }
 _USUALLY_SMALLEST = (
     "sinks", "q_norm", "k_norm", "page_table", "q", "gate", "v", "k", "mask", "rope",
@@ -53,14 +54,15 @@ _USES = {
     AttendPacked.name: "takes runs of many tokens in f32 register tiles",
     AttendSliced.name: "takes keys and values that lie along their positions, as images do",
     AttendStep.name: "takes one token at a time, and all of a decoding step in one dispatch",
+    AttendGroup.name: "takes a token's heads together on the matrix cores, and appends drafts too",
     Attend.name: "takes one token at a time, and needs nothing optional",
 }
-_ONE_TOKEN = AttendStep.name, Attend.name
+_ONE_TOKEN = AttendStep.name, Attend.name, AttendGroup.name
 
 
 class Attentions(Family[Attention]):
     def __init__(self) -> None:
-        configs = AttendPrompt, AttendStaged, AttendPacked, AttendSliced, AttendStep, Attend
+        configs = AttendPrompt, AttendStaged, AttendPacked, AttendSliced, AttendStep, AttendGroup, Attend
         self.kernels = {it.name: it for it in configs}
 
     def ranking(self, op: Attention, caps: Caps) -> dict[str, str]:
@@ -83,7 +85,12 @@ class Attentions(Family[Attention]):
                 return "it takes keys and values of one size, a multiple of 8"
         if name == AttendSliced.name and (op.band or not op.lies_along_positions):
             return "it takes keys and values in fours of positions, and no causal mask"
-        if name in (AttendPrompt.name, AttendStaged.name):
+        if name == AttendGroup.name:
+            if not (op.size == op.value_size <= _MOST_PROMPT_SIZE and op.size % 64 == 0):
+                return f"it takes keys and values of one size, in 64s up to {_MOST_PROMPT_SIZE}"
+            if not isinstance(op.kv, Paged):
+                return "it takes only a paged cache"
+        if name in (AttendPrompt.name, AttendStaged.name, AttendGroup.name):
             if not caps.tiles:
                 return "the device has no cooperative matrices"
             if not op.allows_f16:
@@ -112,7 +119,8 @@ class Attentions(Family[Attention]):
     def schedule(self, op: Attention, caps: Caps, choice: Choice) -> Listed:
         config, form, work = choice.kernel, _form(op, caps), _Schedule(op, caps)
         if form.paged and op.k:
-            if isinstance(config, AttendStep) and form.tokens == "own":
+            is_short = isinstance(config, AttendGroup) and op.tokens <= STRETCH and form.causal
+            if is_short or (isinstance(config, AttendStep | AttendGroup) and form.tokens == "own"):
                 form = replace(form, appends=True)
             else:
                 work.add(Append(form), op.tokens)

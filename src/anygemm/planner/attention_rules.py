@@ -6,6 +6,7 @@ from itertools import product
 from anygemm.core.caps import Caps
 from anygemm.core.ops.attention import PAGE, Attention, Contiguous, Paged
 from anygemm.core.powers import power_above
+from anygemm.kernels.attention.group import AttendGroup
 from anygemm.kernels.attention.packed import AttendPacked
 from anygemm.kernels.attention.plain import TURN, Attend
 from anygemm.kernels.attention.prompt import AttendPrompt
@@ -108,6 +109,11 @@ def _step(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
                 yield Choice(AttendStep(lanes, subgroups, *shape), splits)
 
 
+def _group(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
+    for tile, subgroups in product(caps.tiles, (16, 8, 4)):
+        yield Choice(AttendGroup(tile, subgroups, min(op.heads // op.kv_heads, 4)))
+
+
 def _prompt(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
     assert caps.subgroup_size
     for tile in sorted(caps.tiles, key=lambda it: it.m == it.n == it.k, reverse=True):
@@ -162,6 +168,7 @@ CANDIDATES: dict[str, Callable[[Attention, int, Caps], Iterator[Choice]]] = {
     AttendStaged.name: _staged,
     AttendPacked.name: _packed,
     AttendSliced.name: _sliced,
+    AttendGroup.name: _group,
     AttendStep.name: _step,
     Attend.name: _plain,
 }

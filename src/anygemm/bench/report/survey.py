@@ -19,7 +19,7 @@ from anygemm.core.ops.matmul import Matmul
 from anygemm.core.plan import Plan, Shader
 from anygemm.core.release import release
 from anygemm.formats import FORMATS, find_format
-from anygemm.kernels import KERNELS
+from anygemm.kernels import STORED_KERNELS
 from anygemm.kernels.matmul.base import OnMatrixCores
 from anygemm.layouts import find_packing
 from anygemm.measure.timing import Stopwatch, is_gpu
@@ -184,7 +184,7 @@ def _hardware(caps: Caps) -> Hardware:
 
 
 def _cell(plan: Plan[Matmul], weight_bytes: int, result: Result) -> Cell:
-    problem, kernel = plan.problem, KERNELS[plan.kernel]
+    problem, kernel = plan.problem, STORED_KERNELS[plan.kernel]
     config = {**plan.config, "splits": plan.splits}
     arithmetic = "matrix" if issubclass(kernel, OnMatrixCores) else "fma"
     return Cell(

@@ -312,9 +312,9 @@ class Attention:
         kv, mask, rope, depth = self.kv, self.mask, self.rope, config.turn + PAGE + 9
         depth += -depth % 4 * self.lies_along_positions
         if isinstance(kv, Paged):
-            singles = min(kv.shape.singles, 1)
+            singles, tokens = min(kv.shape.singles, 1), 39 if kv.shape.tokens > 16 else 11
             shape = (
-                PassShape(39, 2, singles, depth) if kv.shape.chunks else PassShape(3, 0, 3, depth)
+                PassShape(tokens, 2, singles, depth) if kv.shape.chunks else PassShape(3, 0, 3, depth)
             )
             pages = 2 * -(-depth // PAGE)
             cache = cache_spec(pages, self.kv_heads, self.size, kv.format)

@@ -141,6 +141,13 @@ class Kernel(MatmulConfig):
         """Whether one workgroup adds a block's splits sooner than a pass of their own would."""
         return False
 
+    def least_splits(self, k: int) -> int:
+        return 1
+
+    def cut(self, tokens: int, rows: int, k_tiles: int, splits: int) -> tuple[int, dict[str, int]]:
+        """The workgroups down a slab, and any parameters that tell them their shares."""
+        return -(-rows // self.block_n), {}
+
     def sums_slots(self, slots: int) -> bool:
         """Whether its groups along K can take so many experts of one token in turn."""
         return False

@@ -8,13 +8,14 @@ from anygemm.core.caps import Caps
 from anygemm.core.op import Precision
 from anygemm.core.ops.matmul import ITEM_BYTES, DenseMatmul, FloatType, QuantizedMatmul, Strided
 from anygemm.formats import FORMATS
-from anygemm.kernels import CONVOLUTION_KERNELS, DENSE_KERNELS, KERNELS
+from anygemm.kernels import CONVOLUTION_KERNELS, DENSE_KERNELS, STORED_KERNELS
 from anygemm.kernels.base import Config
 from anygemm.kernels.matmul.base import Kernel, MatmulConfig, OnMatrixCores
 from anygemm.kernels.matmul.dense.depthwise import Depthwise
 from anygemm.kernels.matmul.dense.repacked import Repacked, Split
 from anygemm.kernels.matmul.dense.sliced import Sliced
 from anygemm.kernels.matmul.dense.streamed import Streamed
+from anygemm.kernels.matmul.quantized.one_token import OneToken
 from anygemm.planner.family import Bucket, Choice, Family, Schedule
 from anygemm.planner.matmul import dense_rules, dense_streaming, quantized_rules
 from anygemm.planner.matmul.dense_repacking import RepackingSchedule, slab_as_dense, stored_schedule
@@ -68,10 +69,12 @@ class _Products(Family[Product]):
 
 
 class QuantizedProducts(_Products[QuantizedMatmul]):
-    kernels: Mapping[str, type[Config]] = {**KERNELS, Split.name: Split}
+    kernels: Mapping[str, type[Config]] = {**STORED_KERNELS, Split.name: Split}
 
     def ranking(self, op: QuantizedMatmul, caps: Caps) -> dict[str, str]:
         uses = quantized_rules.ranking(op, caps)
+        single = {OneToken.name: OneToken.use}
+        uses = single | uses if quantized_rules.takes_one_token(op, caps) else uses | single
         if (op.precision, op.w.format) != ("split", "F32") or not op.w.n:
             return uses
         dense = dense_rules.ranking(slab_as_dense(op, 0), caps)
@@ -87,6 +90,8 @@ class QuantizedProducts(_Products[QuantizedMatmul]):
 
     def schedule(self, op: QuantizedMatmul, caps: Caps, choice: Choice) -> Schedule:
         dense = isinstance(choice.kernel, Split)
+        if isinstance(choice.kernel, Kernel):
+            choice = choice._replace(splits=max(choice.splits, choice.kernel.least_splits(op.w.k)))
         if op.post_norm and not (
             input_of(op).aligned and quantized_rules.takes_post_norm(op, caps, choice)
         ):

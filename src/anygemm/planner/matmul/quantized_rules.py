@@ -24,6 +24,7 @@ from anygemm.kernels.matmul.quantized.matvec import MatVec
 from anygemm.kernels.matmul.quantized.matvec_int8 import MatVecInt8
 from anygemm.kernels.matmul.quantized.one_pass import OnePass
 from anygemm.kernels.matmul.quantized.one_pass_int8 import OnePassInt8
+from anygemm.kernels.matmul.quantized.one_token import OneToken
 from anygemm.kernels.matmul.quantized.packed import Packed
 from anygemm.kernels.matmul.quantized.packed_f16 import PackedF16
 from anygemm.kernels.matmul.quantized.packed_int8 import PackedInt8
@@ -49,6 +50,8 @@ FRAGMENT_KERNELS: dict[
     "few_rows": (FewRows, fragment_costs.FEW_ROWS, (1, 2, 4)),
     "direct": (Direct, fragment_costs.DIRECT, (1, 2, 3, 4, 6, 8, 12, 16)),
 }
+
+_HELD_K = 4096, 16384  # what `one_token` has room for; the shorter leaves more cache
 
 # block_m, block_n, invocations, subgroups_m, block_k. Xe2's compiler spills past 16 sums a lane.
 _NARROW_STAGED = (64, 128, 512, 4, 64), (32, 64, 128, 2, 32), (16, 64, 128, 1, 32)
@@ -224,6 +227,18 @@ def _on_fragments(name: str, problem: QuantizedMatmul, caps: Caps) -> dict[Choic
     )
 
 
+def takes_one_token(problem: QuantizedMatmul, caps: Caps) -> bool:
+    return problem.m == 1 and decodes_on_matrices(caps) and problem.w.k <= _HELD_K[-1]
+
+
+def _one_token(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
+    assert caps.subgroup_size
+    block_k = next((it for it in _HELD_K if it >= problem.w.k), _HELD_K[-1])
+    for subgroups in (32, 16, 8):
+        sizes = caps.subgroup_size, subgroups, block_k, processors(caps)
+        yield Choice(OneToken(1, 16, tiles_for(caps, 8)[0], *sizes))
+
+
 def _staged(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
     """128 × 128 × 32 on 2 × 2 subgroups with one buffer is the best published for AMD's gfx1151."""
     assert caps.subgroup_size
@@ -248,6 +263,7 @@ def _staged(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
 CANDIDATES: dict[str, Callable[[QuantizedMatmul, Caps], Iterable[Choice]]] = {
     "matvec": _matvec,
     **{name: partial(_on_fragments, name) for name in FRAGMENT_KERNELS},
+    "one_token": _one_token,
     "staged": _staged,
     "packed": _packed,
     "packed_f16": partial(_slice_tiles, PackedF16, slice_costs.PACKED_F16),

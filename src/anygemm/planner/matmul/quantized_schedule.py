@@ -162,7 +162,8 @@ class QuantizedSchedule:
         x = None if self._order else self._input
         output = self._output if self.splits == 1 else Output(in_fours=self._in_fours)
         operands = Operands(self._packing, x, output, caps.f16_subnormals)
-        grid = -(-m // kernel.block_m), -(-n // kernel.block_n), self.splits
+        row_blocks, shares = kernel.cut(m, n, self._split_k_tiles, self.splits)
+        grid, params = (-(-m // kernel.block_m), row_blocks, self.splits), params | shares
         if self._joins:
             operands = replace(operands, y=replace(output, to_join=True), joined=self._output)
             params |= {"splits": self.splits, "token_blocks": grid[0], "y_split_stride": 0}

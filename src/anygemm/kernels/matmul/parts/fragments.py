@@ -10,7 +10,7 @@ from functools import cached_property
 
 from anygemm.core.caps import ElementOrder, FragmentOrders, MatrixTile
 from anygemm.kernels.matmul.parts.weights import Decoder, Row
-from anygemm.lang import Index, Matrix, MatrixType, Value, Var, f16x2, muladd
+from anygemm.lang import Index, Matrix, MatrixType, Value, Var, f16, f16x2, muladd, typed
 from anygemm.lang.tables import weigh_bits
 
 OctetSource = Callable[[int, Index, Index], Value]
@@ -38,6 +38,16 @@ def zero_accumulators(
 
 def _along(order: ElementOrder, axis: int, lane: Value) -> Index:
     return weigh_bits(lane, [step[axis] for step in order.lane_bits])
+
+
+def lies_by_fours(tile: MatrixTile) -> bool:
+    """Whether lane 4 g + q holds rows g and g + 8 and columns 2 q and 2 q + 1, and k alike."""
+    steps, pairs = ((0, 2), (0, 4), (1, 0), (2, 0), (4, 0)), ((0, 0), (0, 1), (0, 8), (0, 9))
+    return tile.orders == FragmentOrders(
+        ElementOrder(steps, (*pairs, *((8, k) for _, k in pairs))),
+        ElementOrder(tuple(it[::-1] for it in steps), tuple(it[::-1] for it in pairs)),
+        ElementOrder(steps, ((0, 0), (0, 1), (8, 0), (8, 1))),
+    )
 
 
 def order_refusal(tile: MatrixTile) -> str | None:
@@ -134,8 +144,13 @@ class Fragments:
         )
 
     def a_tiles(self, pairs: Sequence[Sequence[Value]]) -> list[list[Matrix]]:
-        """A fragments by row tile and step, from the f16 pairs of each of the lane's `rows`."""
+        """A fragments by row tile and step, from the f16 pairs of each of the lane's `rows`.
+
+        Those that the last tile lacks are zero.
+        """
         values = [[half for pair in row for half in pair] for row in pairs]
+        for _ in range(-len(values) % len(self.own_rows)):
+            values.append([typed(0.0, f16)] * len(values[0]))
         places = [
             (self.own_rows.index(row), self.own_k.index(k)) for row, k in self.orders.a.elements
         ]

@@ -116,8 +116,14 @@ class OutputWriter:
         if not self._residual or tokens * rows > self._b.program.invocations:
             return None
         down, across = divmod(self._b.invocation, rows)
-        token, row, held = token + down, row + across, Var(typed(0.0, f32))
-        with when((down < tokens) & (token < self._tokens) & (row < self._rows)):
+        return self.fetch_own_residual(token + down, row + across, down < tokens)
+
+    def fetch_own_residual(self, token: Value, row: Value, writes: Value) -> Value | None:
+        """The same for one element, if this invocation is the one that `writes` it."""
+        if not self._residual:
+            return None
+        held = Var(typed(0.0, f32))
+        with when(writes & (token < self._tokens) & (row < self._rows)):
             held.value = self._read_residual(token, row)
         return held.value
 

@@ -12,7 +12,7 @@ from operator import and_
 from typing import NamedTuple
 
 from anygemm.formats.base import Field, Format, Run
-from anygemm.formats.quads import Quad, Scale
+from anygemm.formats.quads import Codes, Quad, Scale
 from anygemm.kernels.matmul.parts.codebook import CodebookReader
 from anygemm.kernels.matmul.parts.scaling import factor_of
 from anygemm.lang import Builder, Index, Type, Value, Var, loop, minimum, opaque, select, u32
@@ -83,17 +83,33 @@ class Decoder:
 
     def pairs(self, octet: int) -> list[Value]:
         """An octet as four f16x2."""
-        return [pair for quad in self.quads(octet) for pair in quad.pairs()]
+        return [
+            pair
+            for it in self.quads(octet)
+            for pair in (
+                it.small_pairs() if self.run.is_small and isinstance(it, Codes) else it.pairs()
+            )
+        ]
 
 
 class WeightReader:
-    """The buffer `w`. Tiles past either end read as the last, so nothing needs a branch."""
+    """The buffer `w`. Tiles past either end read as the last, so nothing needs a branch.
+
+    With `small`, formats that can give their weights as `small_pairs`, and `exponent` allows for it.
+    """
 
     def __init__(
-        self, b: Builder, packing: Packing, *, writable: bool = False, shares_codebook: bool = True
+        self,
+        b: Builder,
+        packing: Packing,
+        *,
+        writable: bool = False,
+        shares_codebook: bool = True,
+        small: bool = False,
     ) -> None:
         self.packing, self.format = packing, packing.format
         self.keeps_subnormals = b.program.f16_subnormals
+        self.log_shrink = self.format.log_shrink if small and self.keeps_subnormals else 0
         self.words = b.buffer("w", u32, writable=writable)
         self.rows, self.blocks = b.param("n"), b.param("blocks")
         self._block_stride, self._tile_stride = b.param("block_stride"), b.param("tile_stride")
@@ -102,7 +118,8 @@ class WeightReader:
 
     def decoder(self, part: Index, factor: Value | None = None) -> Decoder:
         """For a run whose words are yet to be loaded."""
-        return Decoder(self.format, Run(part, self.keeps_subnormals, self.codebook.entry, factor))
+        run = Run(part, self.keeps_subnormals, self.codebook.entry, factor, self.log_shrink > 0)
+        return Decoder(self.format, run)
 
     def exponent_word(self, row: Value) -> Value:
         return self.words[self.exponents_at + (minimum(row, self.rows - 1) >> 2)]
@@ -112,7 +129,7 @@ class WeightReader:
         return word >> (row & 3) * 8 & 0xFF
 
     def exponent(self, row: Value) -> Value:
-        return self.exponent_in(self.exponent_word(row), row)
+        return self.exponent_in(self.exponent_word(row), row) - self.log_shrink
 
     def load(self, field: Field, row: Row, place: RunPlace) -> list[Value]:
         """A run's piece of a field, as words; a smaller field is the low end of one."""

@@ -13,6 +13,7 @@ from anygemm.kernels.matmul.base import MOST_JOINED, PREFETCH, MatrixKernel, Ope
 from anygemm.kernels.matmul.parts.fragments import (
     Fragments,
     OctetSource,
+    lies_by_fours,
     order_refusal,
     zero_accumulators,
 )
@@ -72,8 +73,8 @@ class FewRows(MatrixKernel):
 
     def trace(self, b: Builder, operands: Operands) -> None:
         fragments, order = Fragments.of(self.tile), self.order(operands.packing.format)
-        w, x = WeightReader(b, operands.packing), PreparedReader(b, order)
-        y = OutputWriter(b, operands.y)
+        w = WeightReader(b, operands.packing, small=lies_by_fours(self.tile))
+        x, y = PreparedReader(b, order), OutputWriter(b, operands.y)
         own_rows, lane = self.block_n // self.row_groups, b.lane
         k_group, top = b.subgroup // self.row_groups, b.subgroup % self.row_groups * own_rows
         first_row = b.workgroup[1] * self.block_n

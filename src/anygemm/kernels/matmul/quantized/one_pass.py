@@ -13,7 +13,12 @@ from typing import ClassVar
 from anygemm.formats.base import Format
 from anygemm.kernels.matmul.base import PREFETCH, SWITCH, MatrixKernel, Operands
 from anygemm.kernels.matmul.parts.activations import InputReader
-from anygemm.kernels.matmul.parts.fragments import Fragments, matrix_types, order_refusal
+from anygemm.kernels.matmul.parts.fragments import (
+    Fragments,
+    lies_by_fours,
+    matrix_types,
+    order_refusal,
+)
 from anygemm.kernels.matmul.parts.norm import RunningNorm
 from anygemm.kernels.matmul.parts.output import OutputWriter
 from anygemm.kernels.matmul.parts.post_norm import JoiningReader
@@ -75,6 +80,11 @@ class OnePass(MatrixKernel):
     def norm_bytes(self) -> int:
         return 4 * self.k_groups * self.block_m
 
+    @property
+    def _has_half_a_tile(self) -> bool:
+        """A narrow weight then keeps twice as many multiprocessors busy."""
+        return (self.block_n, self.row_groups) == (8, 1) and lies_by_fours(self.tile)
+
     def sums_slots(self, slots: int) -> bool:
         return self.block_m == 1 and self.k_groups % slots == 0
 
@@ -91,7 +101,8 @@ class OnePass(MatrixKernel):
     def fault(self) -> str | None:
         if self.tile.n % self.block_m:
             return "the tokens must divide a tile's columns"
-        if self.subgroups % self.row_groups or self.block_n % (self.row_groups * self.tile.m):
+        is_whole = self._has_half_a_tile or not self.block_n % (self.row_groups * self.tile.m)
+        if self.subgroups % self.row_groups or not is_whole:
             return "each subgroup must get whole tiles"
         if refusal := order_refusal(self.tile):
             return refusal
@@ -102,17 +113,18 @@ class OnePass(MatrixKernel):
     def trace(self, b: Builder, operands: Operands) -> None:
         assert operands.x is not None
         fragments, lane = Fragments.of(self.tile), b.lane
-        w = WeightReader(b, operands.packing)
+        w = WeightReader(b, operands.packing, small=lies_by_fours(self.tile))
         x = (JoiningReader if operands.x.post_norm else InputReader)(b, operands.x)
         y = OutputWriter(b, operands.y)
         first_token, first_row = b.workgroup[0] * self.block_m, b.workgroup[1] * self.block_n
         own_rows, k_group = self.block_n // self.row_groups, self.k_group(b)
-        top, row_tiles = b.subgroup % self.row_groups * own_rows, own_rows // self.tile.m
+        top, row_tiles = b.subgroup % self.row_groups * own_rows, -(-own_rows // self.tile.m)
         columns = _Columns(fragments, w.format, lane, self.block_m)
 
         share, slots = KRange.of_split(b), operands.slots or 1
         k_tiles = KRange(share.first + k_group // slots, share.stop, self.k_groups // slots)
         rows, side = fragments.rows(lane, first_row + top, row_tiles), fragments.lane_in_row(lane)
+        rows = rows[:1] if self._has_half_a_tile else rows
         stream = WeightStream(w, rows, self.lanes, side, k_tiles, prefetch=self.ahead, rescale=True)
         x_row = x.row(first_token + columns.own // columns.parts % self.block_m)
         accumulators = _Accumulators(columns, row_tiles)
@@ -130,7 +142,7 @@ class OnePass(MatrixKernel):
 
         outputs = self.block_m * self.block_n
         partial = b.shared("partial", f32, self.k_groups * outputs)
-        for row, column, result in accumulators.joined(w, first_row + top):
+        for row, column, result in accumulators.joined(w, first_row + top, own_rows):
             result = result * b.param("share").bitcast(f32) if operands.slots else result
             token = column // columns.parts
             leads = (column % columns.parts).eq(0) & (token < self.block_m)
@@ -255,7 +267,9 @@ class _Accumulators:
                     mine = ((self._left + offset) % parts).eq(part)
                     total.value = select(mine, total.value + product.value[element], total.value)
 
-    def joined(self, w: WeightReader, first_row: Value) -> Iterator[tuple[Value, Value, Value]]:
+    def joined(
+        self, w: WeightReader, first_row: Value, rows: int
+    ) -> Iterator[tuple[Value, Value, Value]]:
         """Row, column and unscaled sum over a token's parts; right in a token's first column."""
         columns, height = self._columns, self._fragments.tile.m
         exponents = self._by_offset(self._exponent.value)
@@ -264,6 +278,8 @@ class _Accumulators:
             joined: dict[tuple[int, int], Value] = {}
             for (row, offset), total in zip(self._places, totals, strict=True):
                 key = i * height + row, offset - offset % columns.parts
+                if key[0] >= rows:
+                    continue
                 exponent = exponents[offset] + w.exponent(first_row + self._top + key[0])
                 value = unscale(total.value, exponent)
                 joined[key] = joined[key] + value if key in joined else value
