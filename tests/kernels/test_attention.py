@@ -133,8 +133,8 @@ def test_a_step_is_one_dispatch_and_a_prompt_two():
 @pytest.mark.parametrize(
     ("size", "fields", "splits", "options"),
     [
-        (128, (4, 3, 2), 1, {"norm": True, "span": 64, "gate": True}),
-        (64, (2, 2, 1), 2, {"window": 20, "format": "q8_0", "sinks": True, "softcap": 3.0}),
+        (128, (4, 3), 1, {"norm": True, "span": 64, "gate": True}),
+        (64, (2, 2), 2, {"window": 20, "format": "q8_0", "sinks": True, "softcap": 3.0}),
     ],
 )
 def test_drafts_are_appended_by_the_kernel_that_attends(size, fields, splits, options):

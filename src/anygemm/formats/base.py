@@ -38,7 +38,7 @@ class Run:
     keeps_subnormals: bool
     look_up: LookUp  # an entry of the format's codebook
     factor: Value | None = None  # a power of two that multiplies every weight
-    is_small: bool = False  # its weights are taken as `small_pairs`
+    log_shrink: int = 0  # the format's, if the weights are taken as `small_pairs`
     words: dict[str, Sequence[Value]] = field(default_factory=dict)
 
     def rescaled(self, value: Value) -> Value:

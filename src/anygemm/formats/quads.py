@@ -10,7 +10,8 @@ PAIRS = ((0, 2), (1, 3))
 """How a quad's weights pair up as f16: one mask takes bytes 0 and 2 of a word at once."""
 
 EACH_BYTE = 0x01010101
-LIFT, TIGHT = [2], 0
+NIBBLE_LIFT = 2
+"""How far up `small_pairs` moves nibbles, which gives them the range that codes of 6 bits have."""
 
 
 def narrow_pairs(quad: Sequence[Value]) -> list[Value]:
@@ -53,13 +54,16 @@ class Scale:
     def times_subnormal(self, codes: Value, shift: int, centre: int, log_shrink: int) -> Value:
         """Weights over 2**`log_shrink`, from codes that lie at bit `shift` of a subnormal f16."""
         if (key := -1 - shift) not in self._halves:
-            step = self.step * 2.0 ** (24 - shift - log_shrink)
-            offset = None if self.offset is None else self.offset * 2.0**-log_shrink
+            step, offset = self._shrunk(shift, log_shrink)
             pair = vector([step, step if offset is None else offset]).to(f16x2)
             # From the rounded step, whose error so cancels at the centre.
             zero = typed(-centre * 2.0 ** (shift - 24), f16)
             self._halves[key] = pair[0], _affine(zero, pair[0], None if offset is None else pair[1])
         return _affine(codes, *self._halves[key])
+
+    def _shrunk(self, shift: int, log_shrink: int) -> tuple[Value, Value | None]:
+        offset = None if self.offset is None else self.offset * 2.0**-log_shrink
+        return self.step * 2.0 ** (24 - shift - log_shrink), offset
 
     def magnitude(self, log_steps: int) -> Value:
         """The bits of an f32 that bounds 2**`log_steps` steps from the offset."""
@@ -69,6 +73,13 @@ class Scale:
     def add_steps(self, count: Value, log_gain: int, total: Value) -> Value:
         """`total` + `count` × 2**`log_gain` × step, in f32."""
         return fma(count, self.step * 2.0**log_gain, total)
+
+
+class Shrunk(Scale):
+    """For `small_pairs` alone, from a format that has put in its powers of two at no cost."""
+
+    def _shrunk(self, shift: int, log_shrink: int) -> tuple[Value, Value | None]:
+        return self.step, self.offset
 
 
 def _affine(code: Value, step: Value, offset: Value | None) -> Value:
@@ -196,11 +207,11 @@ class Codes(Scaled):
     @property
     def log_shrink(self) -> int:
         """The least that keeps a step within f16 in `small_pairs`."""
-        return 24 - self._log_steps - LIFT[0] * (self.bits == 4) - TIGHT
+        return 24 - self._log_steps - NIBBLE_LIFT * (self.bits == 4)
 
     def small_pairs(self) -> list[Value]:
         """`pairs` over 2**`log_shrink`, in one instruction less: a masked code is a subnormal."""
-        lift = LIFT[0] * (self.bits == 4)
+        lift = NIBBLE_LIFT * (self.bits == 4)
         mask, shift = ((1 << self.bits) - 1) * 0x10001, self.shift + lift
         return [
             self.scale.times_subnormal(

@@ -30,6 +30,7 @@ from anygemm.planner.attention_rules import (
     has_few_rows,
     step_lanes,
     takes_blocks,
+    takes_groups,
 )
 from anygemm.planner.cutting import MOST_SCRATCH_BYTES, binding_room, window
 from anygemm.planner.devices import builds_fragments, processors, register_budget, submission_work
@@ -75,6 +76,8 @@ class Attentions(Family[Attention]):
             first = []
         if caps.kind != "cpu" and op.lies_along_positions and op.work <= MOST_SLICED_WORK:
             first.insert(0, AttendSliced.name)
+        if takes_groups(op, caps):
+            first.insert(0, AttendGroup.name)
         return {name: _USES[name] for name in (*first, *_ONE_TOKEN, *_USES)}
 
     def kernel_refusal(self, name: str, op: Attention, caps: Caps) -> str | None:

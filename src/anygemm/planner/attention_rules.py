@@ -6,7 +6,7 @@ from itertools import product
 from anygemm.core.caps import Caps
 from anygemm.core.ops.attention import PAGE, Attention, Contiguous, Paged
 from anygemm.core.powers import power_above
-from anygemm.kernels.attention.group import AttendGroup
+from anygemm.kernels.attention.group import STRETCH, AttendGroup
 from anygemm.kernels.attention.packed import AttendPacked
 from anygemm.kernels.attention.plain import TURN, Attend
 from anygemm.kernels.attention.prompt import AttendPrompt
@@ -37,6 +37,12 @@ def takes_blocks(op: Attention, caps: Caps) -> bool:
     if step_lanes(caps) and not (caps.tiles and op.allows_f16):
         return tokens > 64 or (tokens >= 16 and tokens * op.depth > 32768)
     return tokens > 16 or (tokens > 2 and tokens * op.depth > 8192)
+
+
+def takes_groups(op: Attention, caps: Caps) -> bool:
+    """A few drafts at no great depth, where it saves the `append`."""
+    has_drafts = bool(op.k and op.band and chunk_tokens(op)) and op.tokens <= STRETCH
+    return has_drafts and op.depth <= _DEEPEST_UNSPLIT and op.size <= 128 and caps.kind != "cpu"
 
 
 def has_few_rows(op: Attention, caps: Caps) -> bool:
@@ -110,8 +116,12 @@ def _step(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
 
 
 def _group(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:
-    for tile, subgroups in product(caps.tiles, (16, 8, 4)):
-        yield Choice(AttendGroup(tile, subgroups, min(op.heads // op.kv_heads, 4)))
+    block = min(op.heads // op.kv_heads, 4)
+    workgroups = tokens * op.kv_heads * -(-op.heads // (op.kv_heads * block))
+    most = min(op.depth // 256, _processors(caps) // workgroups)
+    for tile, subgroups in product(caps.tiles, (8, 4)):
+        splits = _splits(most) if op.depth > _DEEPEST_UNSPLIT else 1
+        yield Choice(AttendGroup(tile, subgroups, block), splits)
 
 
 def _prompt(op: Attention, tokens: int, caps: Caps) -> Iterator[Choice]:

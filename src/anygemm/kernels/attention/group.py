@@ -65,14 +65,16 @@ class AttendGroup(Config):
     name = "attend_group"
     precision = "f16"
     tile: MatrixTile
-    subgroups: int = 16
+    subgroups: int = 8
     block: int = 4  # the query heads of a workgroup
-    unroll: int = 1  # the stretches that a subgroup loads at once
-    early: int = 0
 
     @property
     def subgroup_size(self) -> int:
         return _LANES
+
+    @property
+    def turn(self) -> int:
+        return self.subgroups * STRETCH
 
     def refusal(self, caps: Caps) -> str | None:
         if caps.subgroup_size != _LANES or self.tile not in caps.tiles:
@@ -119,7 +121,7 @@ class GroupKernel:
     @property
     def registers(self) -> int:
         """For sums and what is on its way; queries stay in shared memory."""
-        return self.form.size * {"f16": 9, "q8_0": 9, "any": 20}[self.form.storage] // 16
+        return self.form.size * 3 // 4
 
     def program(self) -> Program:
         form, subgroups = self.form, self.config.subgroups
@@ -132,9 +134,7 @@ class GroupKernel:
             io = Ports(b, form, ["y", "parts", "cache"] if form.appends else ["y", "parts"])
             token = token_of(io)
             with if_exists(token):
-                _Workgroup(self, io, token).attend(
-                    b.param("splits") * (subgroups * STRETCH * self.config.unroll)
-                )
+                _Workgroup(self, io, token).attend(b.param("splits") * self.config.turn)
         return b.program
 
 
@@ -148,11 +148,8 @@ class _Workgroup:
         self._first_member = block * config.block
         self._g, self._q = g, q = divmod(b.lane, 4)
         self._member = minimum(g, config.block - 1)
-        octets, self._span = form.size // 8, STRETCH * config.unroll
-        self._offsets = {
-            "k": [g + at for at in range(0, self._span, 8)],
-            "v": [q * 2 + (at + i) for at in range(0, self._span, 8) for i in range(2)],
-        }
+        octets = form.size // 8
+        self._offsets = {"k": [g, g + 8], "v": [q * 2 + at for at in (0, 1, 8, 9)]}
         self._octets = {
             "k": [q + at for at in range(0, octets, 4)],
             "v": [g + at for at in range(0, octets, 8)],
@@ -174,22 +171,19 @@ class _Workgroup:
 
     def attend(self, stride: Value) -> None:
         run, own = self._token.run, self._split * self._config.subgroups + self._b.subgroup
-        begin = (self._low // self._span + own) * self._span
-        page = run.pages(begin, self._span)
+        begin = (self._low // STRETCH + own) * STRETCH
+        page = run.pages(begin, STRETCH)
         for name in "kv":
             self._fetch(name, page, begin)
         self._share_new_tokens()
         barrier()
-        if self._config.early:
-            self._add_new_tokens()
+        self._add_new_tokens()
         with loop(begin, self._stop, stride) as first:
-            page = run.pages(first + stride, self._span)
-            weights = self._weights(self._cached, first, self._stop, self._config.unroll)
+            page = run.pages(first + stride, STRETCH)
+            weights = self._weights(self._cached, first, self._stop)
             self._fetch("k", page, first + stride)
             self._add_values(self._cached, *weights)
             self._fetch("v", page, first + stride)
-        if not self._config.early:
-            self._add_new_tokens()
         self._write()
 
     def _fetch(self, name: str, page: Sequence[Value], first: Value) -> None:
@@ -254,17 +248,12 @@ class _Workgroup:
                 ):
                     new.cache(name, last, self._kv_head, octet)
             with when(b.subgroup.eq(count - 1)):
-                self._add_values(line, *self._weights(line, run.start, self._token.position + 1, 1))
+                self._add_values(line, *self._weights(line, run.start, self._token.position + 1))
 
-    def _weights(
-        self, line: Line, first: Value, stop: Value, stretches: int
-    ) -> tuple[list[Matrix], Value]:
+    def _weights(self, line: Line, first: Value, stop: Value) -> tuple[Matrix, Value]:
         """Of a stretch's positions, and the factor that takes earlier sums to the new row max."""
         a_type, b_type, sum_type = self._types
-        tiles, keys = (
-            [Matrix.splat(sum_type, 0.0)] * (2 * stretches),
-            [line("k", nth) for nth in range(2 * stretches)],
-        )
+        tiles, keys = [Matrix.splat(sum_type, 0.0)] * 2, [line("k", nth) for nth in range(2)]
         for i, octet in enumerate(self._octets["k"]):
             for half in range(2):
                 four = _halves(self._queries[self._member * self._query_pitch + octet * 2 + half])
@@ -273,7 +262,7 @@ class _Workgroup:
                     own = _halves(key[i])[4 * half : 4 * half + 4]
                     tiles[j] = muladd(query, Matrix.build(b_type, own), tiles[j])
         head, scores = [*self._token.indices, self._head(self._member)], []
-        for i, offset in enumerate(self._offsets["v"][: 4 * stretches]):
+        for i, offset in enumerate(self._offsets["v"]):
             at, score = first + offset, tiles[i // 2][i % 2] * query_factors(self._form)[1]
             seen = (at < stop) & (at >= self._low) if self._form.window else at < stop
             score = adjusted(self._io, score, head, minimum(at, stop - 1))
@@ -283,27 +272,19 @@ class _Workgroup:
         self._row_max.value = row_max = maximum(before, highest)
         shrink, weights = exp2(before - row_max), [exp2(score - row_max) for score in scores]
         self._row_sum.value = sum(weights, self._row_sum.value * shrink)
-        pairs = (vector(weights[at : at + 2]).to(f16x2) for at in range(0, len(weights), 2))
-        halves = [half for pair in pairs for half in pair]
-        return [
-            Matrix.build(b_type, halves[at : at + 4]) for at in range(0, len(halves), 4)
-        ], shrink
+        pairs = (vector(weights[at : at + 2]).to(f16x2) for at in (0, 2))
+        return Matrix.build(b_type, [half for pair in pairs for half in pair]), shrink
 
-    def _add_values(self, line: Line, weights: Sequence[Matrix], shrink: Value) -> None:
+    def _add_values(self, line: Line, weights: Matrix, shrink: Value) -> None:
         """A tile's two rows in a lane are a word of each value, and its columns are heads."""
         a_type, _, sum_type = self._types
         shrinks = [subgroup_shuffle(shrink, self._q * 8 + at) for at in (0, 4)]
-        values = [
-            [x for octet in line("v", nth) for x in _halves(octet)]
-            for nth in range(4 * len(weights))
-        ]
+        values = [[x for octet in line("v", nth) for x in _halves(octet)] for nth in range(4)]
         for i, total in enumerate(self._totals):
             was = total.value
             shrunk = Matrix.build(sum_type, [was[at] * shrinks[at % 2] for at in range(4)])
-            for j, weight in enumerate(weights):
-                tile = [own[2 * i + row] for row in (0, 1) for own in values[4 * j : 4 * j + 4]]
-                shrunk = muladd(Matrix.build(a_type, tile), weight, shrunk)
-            total.value = shrunk
+            tile = Matrix.build(a_type, [own[2 * i + row] for row in (0, 1) for own in values])
+            total.value = muladd(tile, weights, shrunk)
 
     def _write(self) -> None:
         """The subgroups' sums meet in shared memory, where an octet's elements lie apart."""
@@ -311,14 +292,14 @@ class _Workgroup:
         totals = b.shared("totals", f32, config.block * config.subgroups * pitch)
         rows = b.shared("rows", f32x2, config.block * config.subgroups)
         octets, own = form.size // 8, b.subgroup * config.block
-        for column in range(2):
-            member = self._q * 2 + column
+        for side in range(2):
+            member = self._q * 2 + side
             with when(member < config.block):
                 start = (own + member) * pitch + self._g
                 for i, total in enumerate(self._totals):
                     for row in range(2):
                         at = (i % 4 * 2 + row) * octets + i // 4 * 8
-                        totals[start + at] = total.value[2 * row + column]
+                        totals[start + at] = total.value[2 * row + side]
         row_sum = across(add, self._row_sum.value, b.lane, 0, 1)
         with when(self._q.eq(0) & (self._g < config.block)):
             rows[own + self._g] = vector([self._row_max.value, row_sum])

@@ -228,14 +228,20 @@ def _on_fragments(name: str, problem: QuantizedMatmul, caps: Caps) -> dict[Choic
 
 
 def takes_one_token(problem: QuantizedMatmul, caps: Caps) -> bool:
-    return problem.m == 1 and decodes_on_matrices(caps) and problem.w.k <= _HELD_K[-1]
+    """Converting x ahead takes a microsecond, which it needs many rows and items to earn back."""
+    w, count = problem.w, processors(caps)
+    is_large = w.n > 32 * count and w.n * w.k >= count << 18
+    return problem.m == 1 and is_large and w.k <= _HELD_K[-1] and decodes_on_matrices(caps)
 
 
 def _one_token(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
+    """With a short x two workgroups are resident, if larger runs are not fetched early."""
     assert caps.subgroup_size
     block_k = next((it for it in _HELD_K if it >= problem.w.k), _HELD_K[-1])
-    for subgroups in (32, 16, 8):
-        sizes = caps.subgroup_size, subgroups, block_k, processors(caps)
+    format, resident = FORMATS[problem.w.format], 2 if block_k == _HELD_K[0] else 1
+    early = resident == 1 or 8 * format.block_bytes < 5 * format.block
+    for subgroups in (16, 8):
+        sizes = caps.subgroup_size, subgroups, block_k, resident * processors(caps), int(early)
         yield Choice(OneToken(1, 16, tiles_for(caps, 8)[0], *sizes))
 
 
@@ -330,6 +336,8 @@ def prepare_shader(
     held = 2 if octets <= 2 * subgroups * size else 4
     if x.glu and order.parts == 1 and octets <= 3 * (subgroups // 2) * size:
         subgroups, held = subgroups // 2, 3  # an octet past the row costs its activations too
+    if x.glu and order.parts > 1 and octets <= 8 * size:
+        subgroups, held = min(-(-octets // size), most), 1
     if x.norm and order.parts > 1:  # each part also sums the squares of the whole row
         whole = k_tiles * order.k_tile_octets
         subgroups = min(most, power_above(-(-whole // (SQUARED_TOGETHER * size))))

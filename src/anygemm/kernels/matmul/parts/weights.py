@@ -87,7 +87,7 @@ class Decoder:
             pair
             for it in self.quads(octet)
             for pair in (
-                it.small_pairs() if self.run.is_small and isinstance(it, Codes) else it.pairs()
+                it.small_pairs() if self.run.log_shrink and isinstance(it, Codes) else it.pairs()
             )
         ]
 
@@ -95,7 +95,7 @@ class Decoder:
 class WeightReader:
     """The buffer `w`. Tiles past either end read as the last, so nothing needs a branch.
 
-    With `small`, formats that can give their weights as `small_pairs`, and `exponent` allows for it.
+    With `small`, weights come as `small_pairs` if they can, and `exponent` allows for that.
     """
 
     def __init__(
@@ -118,7 +118,7 @@ class WeightReader:
 
     def decoder(self, part: Index, factor: Value | None = None) -> Decoder:
         """For a run whose words are yet to be loaded."""
-        run = Run(part, self.keeps_subnormals, self.codebook.entry, factor, self.log_shrink > 0)
+        run = Run(part, self.keeps_subnormals, self.codebook.entry, factor, self.log_shrink)
         return Decoder(self.format, run)
 
     def exponent_word(self, row: Value) -> Value:

@@ -14,7 +14,7 @@ from typing import ClassVar
 
 from anygemm.core.caps import Caps
 from anygemm.formats.base import Format
-from anygemm.kernels.matmul.base import MatrixKernel, Operands
+from anygemm.kernels.matmul.base import SWITCH, MatrixKernel, Operands
 from anygemm.kernels.matmul.parts.activations import InputReader, add_squares
 from anygemm.kernels.matmul.parts.codes import UNIT, groups_of, multiply_codes
 from anygemm.kernels.matmul.parts.fragments import Fragments, lies_by_fours
@@ -58,16 +58,14 @@ class OneToken(MatrixKernel):
     name = "one_token"
     use = "multiplies codes unscaled on the matrix cores, for one token"
     ranges: ClassVar = {
-        "ahead": (0, 1, 2),
-        "waits": (0, 1, 2),
+        "early": SWITCH,
         "block_m": (1,),
         "block_n": (_ROWS,),
         "block_k": range(_SPAN, 1 << 15, _SPAN),
     }
     block_k: int = 4096  # the most of K in a split
     workgroups: int = 1  # that run at once; each takes as many blocks of rows as that leaves it
-    ahead: int = 1
-    waits: int = 1
+    early: int = 1  # 1 fetches each item during the one before, in more registers
 
     @property
     def lanes(self) -> int:
@@ -135,12 +133,9 @@ class OneToken(MatrixKernel):
         staged = _StagedToken(self, b, x, w.format, share)
         at = minimum(first, count - 1)
         tile, k_tile = Var(at // k_tiles), Var(at % k_tiles)
-        if self.waits == 2:
-            staged.convert()
-        nothing = staged.arrived() if self.waits == 1 else 0
-        held = [Var(it) for it in load(tile.value, k_tile.value | nothing)]
-        if self.waits != 2:
-            staged.convert()
+        coming = load(tile.value, k_tile.value | staged.arrived()) if self.early else []
+        held = [Var(it) for it in coming]
+        staged.convert()
         own_row = (first_tile + b.subgroup) * _ROWS + lane
         finishes = (b.subgroup < row_tiles) & (lane < _ROWS)
         residual = y.fetch_own_residual(token, own_row, finishes)
@@ -151,9 +146,7 @@ class OneToken(MatrixKernel):
         with loop(first, stop) as item:
             place = RunPlace.of(w.format, share.first + k_tile.value, self.lanes, side)
             runs = [w.decoder(place.part).run for _ in totals]
-            words = iter(
-                load(tile.value, k_tile.value) if self.ahead == 2 else [it.value for it in held]
-            )
+            words = iter([it.value for it in held] or load(tile.value, k_tile.value))
             for run in runs:
                 run.words = {field.name: list(next(words)) for field in w.format.fields}
             octets, sums, unit = staged.of(k_tile.value)
@@ -161,13 +154,10 @@ class OneToken(MatrixKernel):
             # The last item is fetched again, from the cache, instead of branching.
             tile.value = select(is_last & more, done + 1, done)
             k_tile.value = select(more, select(is_last, 0, k_tile.value + 1), k_tile.value)
-            if self.ahead == 1:
-                for var, it in zip(held, load(tile.value, k_tile.value), strict=True):
-                    var.value = it
             products = multiply_codes(fragments, w.format, runs, octets, sums, lane)
             for total, product in zip(totals, products, strict=True):
                 total.value = fma(product * (1 / UNIT), unit, total.value)
-            if self.ahead == 0:
+            if held:
                 for var, it in zip(held, load(tile.value, k_tile.value), strict=True):
                     var.value = it
             with when(is_last | (item + 1).eq(stop)):
@@ -175,10 +165,10 @@ class OneToken(MatrixKernel):
         barrier()
 
         with when(b.subgroup < row_tiles):
-            total = _gathered(b, partial, k_tiles)
-            total = total * staged.norm_scale() if x.has_norm else total
+            result = _gathered(b, partial, k_tiles)
+            result = result * staged.norm_scale() if x.has_norm else result
             with when(finishes):
-                y.write(token, own_row, total, residual)
+                y.write(token, own_row, result, residual)
         if isinstance(x, JoiningReader):
             x.finish(x.row(token))
 
@@ -206,10 +196,8 @@ def _gathered(b: Builder, partial: Memory, k_tiles: Value) -> Value:
         b.subgroup + (item * b.param("reciprocal") >> _LOG_RECIPROCAL)
         for item in (start, start + k_tiles - 1)
     )
-    with loop(first + b.lane // _ROWS, last + 1, 8) as line:
-        for own in (line + i for i in range(0, 8, 2)):
-            part = partial[minimum(own, last) * _ROWS + b.lane % _ROWS]
-            total.value += select(own <= last, part, 0.0)
+    with loop(first + b.lane // _ROWS, last + 1, 2) as line:
+        total.value += partial[line * _ROWS + b.lane % _ROWS]
     return total.value + subgroup_shuffle(total.value, b.lane ^ _ROWS)
 
 
