@@ -146,6 +146,7 @@ def test_drafts_are_appended_by_the_kernel_that_attends(size, fields, splits, op
     sequences.attend([(0, 60, 9), (1, 0, 1)], padding=2)
     sequences.attend([(0, 69, 1), (1, 1, 1)], padding=1)
     assert [it.dispatches[0].shader.name for it in case.plans] == ["append", *["attend_group"] * 2]
+    assert splits == 1 or verification.fault(on, case.plans[1]) is None
 
 
 def test_a_deep_pass_is_split_by_default():

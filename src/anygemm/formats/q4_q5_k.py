@@ -8,7 +8,15 @@ which bit j of byte i is the fifth bit of weight i of sub-block j.
 from collections.abc import Sequence
 
 from anygemm.formats.base import Field, Quantised, Run
-from anygemm.formats.quads import NIBBLE_LIFT, Codes, Scale, Shrunk, bit_field, byte_fields, merge_bits
+from anygemm.formats.quads import (
+    NIBBLE_LIFT,
+    Codes,
+    Scale,
+    Shrunk,
+    bit_field,
+    byte_fields,
+    merge_bits,
+)
 from anygemm.lang import Value, fma, select, typed, u32
 
 
@@ -63,7 +71,9 @@ class SubBlockNibbles(Quantised):
         return Codes(merge_bits(word >> 4 * upper, fifth << 4 - upper), 5, scales[upper])
 
 
-def _steps_and_bases(run: Run, log_steps: Sequence[int], log_base: int) -> list[tuple[Value, Value]]:
+def _steps_and_bases(
+    run: Run, log_steps: Sequence[int], log_base: int
+) -> list[tuple[Value, Value]]:
     """A run's two, times powers of two, in few logic instructions: those hold up matrix cores."""
     head, part = run.words["head"], typed(run.part, u32)
     scale_unit, minimum_unit = run.halves(head[0])

@@ -44,7 +44,15 @@ _MOST_PROMPT_SIZE = 256  # of a head; a larger one's sums pass any device's regi
 _SPARE_REGISTERS = 56  # beside those that a kernel counts; with fewer, Intel's compiler spills
 _KERNELS: dict[str, Any] = {
     it.name: it
-    for it in (PromptKernel, StagedKernel, PackedKernel, SlicedKernel, StepKernel, GroupKernel, AttendKernel)
+    for it in (
+        PromptKernel,
+        StagedKernel,
+        PackedKernel,
+        SlicedKernel,
+        StepKernel,
+        GroupKernel,
+        AttendKernel,
+    )
 }
 _USUALLY_SMALLEST = (
     "sinks", "q_norm", "k_norm", "page_table", "q", "gate", "v", "k", "mask", "rope",
@@ -63,7 +71,15 @@ _ONE_TOKEN = AttendStep.name, Attend.name, AttendGroup.name
 
 class Attentions(Family[Attention]):
     def __init__(self) -> None:
-        configs = AttendPrompt, AttendStaged, AttendPacked, AttendSliced, AttendStep, AttendGroup, Attend
+        configs = (
+            AttendPrompt,
+            AttendStaged,
+            AttendPacked,
+            AttendSliced,
+            AttendStep,
+            AttendGroup,
+            Attend,
+        )
         self.kernels = {it.name: it for it in configs}
 
     def ranking(self, op: Attention, caps: Caps) -> dict[str, str]:

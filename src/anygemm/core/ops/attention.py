@@ -314,7 +314,9 @@ class Attention:
         if isinstance(kv, Paged):
             singles, tokens = min(kv.shape.singles, 1), 39 if kv.shape.tokens > 16 else 11
             shape = (
-                PassShape(tokens, 2, singles, depth) if kv.shape.chunks else PassShape(3, 0, 3, depth)
+                PassShape(tokens, 2, singles, depth)
+                if kv.shape.chunks
+                else PassShape(3, 0, 3, depth)
             )
             pages = 2 * -(-depth // PAGE)
             cache = cache_spec(pages, self.kv_heads, self.size, kv.format)
