@@ -12,7 +12,7 @@ from anygemm.planner.family import Bucket, Choice
 KERNEL_VERSION = 1
 """Raise it when kernels change so much that what was measured before would mislead."""
 
-_MOST_VALUE = 4096  # of a config's field or of splits; a file may hold anything
+_MOST_VALUE = 1 << 14  # of a config's field or of splits; a file may hold anything
 
 
 class Shape(NamedTuple):
