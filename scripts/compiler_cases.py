@@ -89,7 +89,7 @@ def model(device: ag.Device, architecture: str) -> None:
 
 
 def attention(device: ag.Device, heads: int, kv_heads: int, size: int, format: str) -> None:
-    """A prompt beside single tokens, a shallow step and a deep one of several sequences."""
+    """A prompt beside single tokens, a shallow step, a deep one of several, and drafts."""
 
     def floats(*shape: int) -> TensorSpec:
         return TensorSpec(View.contiguous(shape), F32)
@@ -98,7 +98,8 @@ def attention(device: ag.Device, heads: int, kv_heads: int, size: int, format: s
         "norm": HeadNorm(floats(size), floats(size), 1e-6),
         "rope": Rope(floats(4096, size), False),
     }
-    for shape in (PassShape(512, 2, 4, 4096), PassShape(1, 0, 1, 256), PassShape(8, 0, 8, 4096)):
+    shapes = (512, 2, 4, 4096), (1, 0, 1, 256), (8, 0, 8, 4096), (12, 2, 0, 512)
+    for shape in (PassShape(*it) for it in shapes):
         q, k = (floats(shape.tokens, count, size) for count in (heads, kv_heads))
         kv = Paged(cache_spec(64, kv_heads, size, format), shape.table_spec, shape)
         engine_of(device).plan(Attention(q, k, k, q, kv, Causal(), **options))
