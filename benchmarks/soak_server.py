@@ -44,16 +44,23 @@ def client(clients, context, deadline, seed):
     return counts
 
 
+def device_bytes(device):
+    """This process's, by the driver's count; 0 on all but a discrete GPU's Vulkan."""
+    with (engine := engine_of(device)):
+        if engine.caps.kind != "discrete" or not isinstance(engine.backend, VulkanBackend):
+            return 0
+        used, _ = engine.backend._memory.budget()
+        return used
+
+
 def at_rest(service):
-    """The host's resident bytes and the device's free ones, once every client has gone."""
+    """The bytes in use on the host and on the device, once every client has gone."""
     deadline, scheduler = time.monotonic() + 10, service.model.scheduler
     while time.monotonic() < deadline:
         time.sleep(0.05)  # a request whose client left at once may still be on its way
         scheduler.forget()
         if not (service.taken or scheduler.network.cache.pages_in_use):
-            with (engine := engine_of(service.model.device)):
-                is_apart = engine.caps.kind == "discrete"  # other devices use the host's memory
-                return resident_bytes(), is_apart * (engine.backend.free_bytes() or 0)
+            return resident_bytes(), device_bytes(service.model.device)
     pages = scheduler.network.cache.pages_in_use
     raise SystemExit(f"With no client, {service.taken} places and {pages} pages are held.")
 
@@ -70,11 +77,10 @@ def soak(server, listed, seconds, crowd):
             print(
                 f"{counts['answered']:,} answers of {counts['tokens']:,} tokens, and "
                 f"{counts['left']:,} left. All {kept} pages came back; {sample[0] >> 20} MiB "
-                f"resident, {sample[1] >> 20} MiB free on the device",
+                f"resident, {sample[1] >> 20} MiB on the device",
                 flush=True,
             )
-    (resident, free), (last_resident, last_free) = samples[ROUNDS // 2 - 1], samples[-1]
-    growth = last_resident - resident, free - last_free
+    growth = np.subtract(samples[-1], samples[ROUNDS // 2 - 1])
     print("The second half took {:+,} bytes on the host and {:+,} on the device.".format(*growth))
     if max(growth) > MOST_GROWTH_BYTES or server.service.model is not model:
         raise SystemExit("Failed: memory grew, or the device was lost.")

@@ -146,10 +146,12 @@ class Memory:
             chunk.last_use = self._queue.latest
             self._empty.append(chunk)
 
-    def free_bytes(self) -> int:
+    def budget(self) -> tuple[int, int] | None:
         physical = self._device.physical
-        budget = physical.budget_left(self._choose(physical.memory_types, -1).heap)
-        free = self._unclaimed() if budget is None else min(budget, self._unclaimed())
+        return physical.budget(self._choose(physical.memory_types, -1).heap)
+
+    def free_bytes(self) -> int:
+        free = min(budget[1], self._unclaimed()) if (budget := self.budget()) else self._unclaimed()
         return free + sum(chunk.ranges.size - chunk.ranges.used for chunk in self._chunks)
 
     def trim(self, keep_spare: bool = True) -> None:

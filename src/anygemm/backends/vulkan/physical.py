@@ -82,14 +82,15 @@ class PhysicalDevice:
         self.import_alignment: int = host.minImportedHostPointerAlignment if imports else 0
         """Of the host's pages that the driver is lent; 0 if it is lent none."""
 
-    def budget_left(self, heap: int) -> int | None:
-        """The bytes of a heap that other programs and this one leave, where the driver tells."""
+    def budget(self, heap: int) -> tuple[int, int] | None:
+        """The bytes of a heap that this process uses, and that are left, where the driver tells."""
         if b"VK_EXT_memory_budget" not in self.extensions:
             return None
         budget = vk.PhysicalDeviceMemoryBudgetPropertiesEXT()
         query = chain(vk.PhysicalDeviceMemoryProperties2(), budget)
         self.calls.vkGetPhysicalDeviceMemoryProperties2(self.handle, query)
-        return max(0, int(budget.heapBudget[heap] - budget.heapUsage[heap]))
+        used = int(budget.heapUsage[heap])
+        return used, max(0, int(budget.heapBudget[heap]) - used)
 
     def _has(self, extension: bytes | None) -> bool:
         is_core = extension is None or (extension in _PART_OF_1_3 and self._version >= VULKAN_1_3)
