@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
+from anygemm.backends.vulkan.backend import VulkanBackend
 from anygemm.llm import Model
 from anygemm.runtime.internals import engine_of
 from anygemm.server.serve import Server
