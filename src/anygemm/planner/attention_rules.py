@@ -40,9 +40,11 @@ def takes_blocks(op: Attention, caps: Caps) -> bool:
 
 
 def takes_groups(op: Attention, caps: Caps) -> bool:
-    """A few drafts at no great depth, where it saves the `append`."""
+    """At no great depth: a few drafts, whose `append` it saves, or a step of many sequences."""
     has_drafts = bool(op.k and op.band and chunk_tokens(op)) and op.tokens <= STRETCH
-    return has_drafts and op.depth <= _DEEPEST_UNSPLIT and op.size <= 128 and caps.kind != "cpu"
+    rows, count = op.tokens * op.heads, _processors(caps)
+    is_wide = not (chunk_tokens(op) or op.heads % (4 * op.kv_heads)) and 2 < rows / count <= 4
+    return (has_drafts or is_wide) and op.depth <= _DEEPEST_UNSPLIT and op.size <= 128 and caps.kind != "cpu"
 
 
 def has_few_rows(op: Attention, caps: Caps) -> bool:

@@ -213,6 +213,9 @@ def fragment_times(
 def _on_fragments(name: str, problem: QuantizedMatmul, caps: Caps) -> dict[Choice, float]:
     """A kernel's configs and their modelled times, fastest first."""
     costs = {fragment_config(name, key, caps): it for key, it in FRAGMENT_KERNELS[name][1].items()}
+    # Half a tile repeats a prologue twice as often, and crowds out the products that run abreast.
+    halves = not problem.prologue and decodes_on_matrices(caps)
+    costs = {it: cost for it, cost in costs.items() if halves or it.block_n > 8}
     if problem.prologue:  # with the registers of `together` too, fewer workgroups are resident
         costs = {
             replace(it, together=0) if isinstance(it, OnePass) else it: cost
@@ -230,16 +233,21 @@ def _on_fragments(name: str, problem: QuantizedMatmul, caps: Caps) -> dict[Choic
 def takes_one_token(problem: QuantizedMatmul, caps: Caps) -> bool:
     """Converting x ahead takes a microsecond, which it needs many rows and items to earn back."""
     w, count = problem.w, processors(caps)
-    is_large = w.n > 32 * count and w.n * w.k >= count << 18
+    each = 1 << 18 if _fetches_early(problem) else 3 << 18  # weights, for a multiprocessor
+    is_large = w.n > 32 * count and w.n * w.k >= count * each
     return problem.m == 1 and is_large and w.k <= _HELD_K[-1] and decodes_on_matrices(caps)
 
 
+def _fetches_early(problem: QuantizedMatmul) -> bool:
+    """With a short x, two workgroups of `one_token` are resident unless they hold large runs."""
+    format = FORMATS[problem.w.format]
+    return problem.w.k > _HELD_K[0] or 8 * format.block_bytes < 5 * format.block
+
+
 def _one_token(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
-    """With a short x two workgroups are resident, if larger runs are not fetched early."""
     assert caps.subgroup_size
     block_k = next((it for it in _HELD_K if it >= problem.w.k), _HELD_K[-1])
-    format, resident = FORMATS[problem.w.format], 2 if block_k == _HELD_K[0] else 1
-    early = resident == 1 or 8 * format.block_bytes < 5 * format.block
+    resident, early = 2 if block_k == _HELD_K[0] else 1, _fetches_early(problem)
     for subgroups in (16, 8):
         sizes = caps.subgroup_size, subgroups, block_k, resident * processors(caps), int(early)
         yield Choice(OneToken(1, 16, tiles_for(caps, 8)[0], *sizes))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from anygemm.formats.base import Format
-from anygemm.kernels.matmul.base import MOST_JOINED, PREFETCH, SWITCH, MatrixKernel, Operands
+from anygemm.kernels.matmul.base import MOST_JOINED, PREFETCH, MatrixKernel, Operands
 from anygemm.kernels.matmul.parts.fragments import (
     Fragments,
     OctetSource,
@@ -30,10 +30,9 @@ _ONE_ROUND_BYTES = 36 << 10  # above this the sums meet one tile of tokens at a 
 class FewRows(MatrixKernel):
     name = "few_rows"
     use = "feeds the matrix cores with nothing staged, for few tokens or few rows"
-    ranges: ClassVar = {"ahead": PREFETCH, "together": SWITCH}
+    ranges: ClassVar = {"ahead": PREFETCH}
     ahead: int = 0  # octets of prefetch for the weights
     row_groups: int = 1  # sets of subgroups, each with its share of the rows
-    together: int = 0  # 1 has a K tile wait for its weights only once, in more registers
 
     @property
     def k_groups(self) -> int:
@@ -90,7 +89,7 @@ class FewRows(MatrixKernel):
         residual = y.fetch_residual(x.first_token, first_row, self._round_tokens, self.block_n)
         with stream.each_k_tile() as k_tile:
             tokens = _source(x, k_tile.index, last_token)
-            k_tile.fetch_all(together=bool(self.together))
+            k_tile.fetch_all()
             fragments.multiply(accumulators, k_tile.decoders, tokens, octets, lane)
 
         down, across = fragments.sum_origin(lane)
