@@ -6,6 +6,7 @@ consecutive weights each, in whichever order is cheapest to decode: a dot produc
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextvars import Context
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -93,6 +94,9 @@ class Format(ABC):
 
     def blank_quads(self) -> list[list[Quad]]:
         """By octet, of a run that no program loads: their kinds and what they share."""
+        return Context().run(self._trace_blank)  # apart from any program that is being traced
+
+    def _trace_blank(self) -> list[list[Quad]]:
         with Builder("blank", 1):
             zero, entry = typed(0, u32), self.codebook.entry if self.codebook else u32
             run = Run(zero, True, lambda _: typed(0, entry))

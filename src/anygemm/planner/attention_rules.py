@@ -44,7 +44,12 @@ def takes_groups(op: Attention, caps: Caps) -> bool:
     has_drafts = bool(op.k and op.band and chunk_tokens(op)) and op.tokens <= STRETCH
     rows, count = op.tokens * op.heads, _processors(caps)
     is_wide = not (chunk_tokens(op) or op.heads % (4 * op.kv_heads)) and 2 < rows / count <= 4
-    return (has_drafts or is_wide) and op.depth <= _DEEPEST_UNSPLIT and op.size <= 128 and caps.kind != "cpu"
+    return (
+        (has_drafts or is_wide)
+        and op.depth <= _DEEPEST_UNSPLIT
+        and op.size <= 128
+        and caps.kind != "cpu"
+    )
 
 
 def has_few_rows(op: Attention, caps: Caps) -> bool:
