@@ -57,11 +57,19 @@ def test_f16_scales_make_a_format_of_gguf(bits):
     assert weight.format == f"Q{bits}_0"
 
 
-def test_a_split_product_of_many_tokens_decodes_its_weight_on_the_device():
+@pytest.mark.parametrize(
+    ("precision", "kinds", "error"),
+    [
+        ("split", "op matmul", 1e-5),
+        ("f32", "op elementwise matmul", 1e-5),
+        ("f16", "op elementwise matmul", 2e-2),
+    ],
+)
+def test_a_product_of_many_tokens_decodes_its_weight_on_the_device(precision, kinds, error):
     data, feeds = nbits(zeros="packed"), feeds_for(64, 128)
-    session = InferenceSession(data, "sim:nvidia", "split")
-    np.testing.assert_allclose(session.run(None, feeds)[0], expected(data, feeds)[0], atol=1e-5)
-    assert [it.kind for it in stages_of(session, feeds)[0].executable.steps] == ["op", "matmul"]
+    session = InferenceSession(data, "sim:nvidia", precision)
+    np.testing.assert_allclose(session.run(None, feeds)[0], expected(data, feeds)[0], atol=error)
+    assert [it.kind for it in stages_of(session, feeds)[0].executable.steps] == kinds.split()
 
 
 def test_a_weight_takes_its_epilogue_and_is_uploaded_once():

@@ -36,7 +36,8 @@ def plan_embedding(lookup: Embedding, caps: Caps) -> Iterator[Dispatch]:
 
 def _output(lookup: Embedding, caps: Caps) -> Output:
     y = lookup.y
-    if y.dtype == "f16":  # never in fours, which would leave the rounding to the driver
-        return Output("f16", stores_halves=caps.f16)
     aligned = all(size % 4 == 0 for size in (y.offset, y.row_stride, lookup.w.k))
-    return Output(in_fours=aligned and y.column_stride == 1)
+    halves = y.dtype == "f16"
+    if halves and not caps.f16:  # fours would leave the rounding to the driver
+        return Output("f16")
+    return Output(y.dtype, stores_halves=halves, in_fours=aligned and y.column_stride == 1)
