@@ -119,7 +119,9 @@ def test_scales_of_any_size_on_every_kernel(name, kernel):
     oracle.check(oracle.gaussian(3, FORMATS[name].block), sample, "sim:nvidia", kernel, norm=False)
 
 
-@pytest.mark.parametrize("name", [name for name in QUANTISED if name.startswith(("IQ", "MX"))])
+@pytest.mark.parametrize(
+    "name", [it for it in QUANTISED if it.startswith(("IQ", "MX", "Q4_K", "Q6"))]
+)
 def test_small_blocks_beside_large_ones_keep_their_precision(name):
     format, rng = FORMATS[name], np.random.default_rng(6)
     blocks = rng.integers(0, 256, (2 * 32, format.block_bytes), dtype=np.uint8)
