@@ -42,6 +42,7 @@ def operands(tokens):
     ("device", "tokens", "kernels"),
     [
         ("sim:nvidia", 1, "one_pass one_pass"),
+        ("small", 2, "one_pass one_pair"),
         ("small", 16, "group prepare direct group prepare direct add_slots"),
         ("small", 17, "route group prepare direct group prepare direct add_slots"),
         ("sim:minimal", 1, None),
@@ -79,6 +80,23 @@ def test_separate_stacks_with_biases_and_scales(device, tokens, activation):
     y = routed_feed_forward(g, *given, Stack(down.on(device), biases[1]), activation, scales)
     found = g.compile({"y": y}).run({"x": x, "logits": logits})["y"]
     assert_near(found, expected(x, logits, gate_up, down, activation, biases, scales))
+
+
+def test_one_pair_sums_tokens_of_any_size_after_a_router():
+    """Its subgroups each convert several spans of x, and take two tiles of rows."""
+    device, width, hidden = simulated("nvidia", multiprocessors=3), 1280, 1280
+    g, x = builder(device), gaussian(2, width) * np.float32([[1], [300]])
+    router = Sample.random("F32", EXPERTS, width)
+    gate_up, down = stack("Q8_0", EXPERTS, 2 * hidden, 32), stack("Q6_K", EXPERTS, 112, hidden)
+    h = g.input("x", x.shape, F32)
+    logits = g.linear(g.rms_norm(h, np.ones(width, F32), 1e-5), router.on(device))
+    stacks = [Stack(gate_up.on(device))], Stack(down.on(device))
+    y = routed_feed_forward(g, g.slice(h, 1, slice(32)), logits, SLOTS, *stacks)
+    executable = g.compile({"y": y})
+    assert device._engine().plan(executable.ops[-1]).kernel == "one_pair"
+    want = expected(x[:, :32], normed(x, 1) @ router.values.T, gate_up, down, "silu")
+    for found, row in zip(executable.run({"x": x})["y"], want, strict=True):
+        assert_near(found, row)
 
 
 @pytest.mark.parametrize("tokens", [1, 8])

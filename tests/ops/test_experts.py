@@ -1,5 +1,7 @@
 """`linear` with `experts`, against float64."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -30,13 +32,12 @@ def assert_routed(y, x, sample, ids, precision="f16", bias=None, activation=None
             assert_close(y[own], rows[own], w, precision, added, activation, norm=False)
 
 
-@pytest.mark.parametrize("tokens", [1, 21])
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize(("kernel", "tokens"), [*product(KERNELS, (1, 21)), ("one_pair", 2)])
 def test_every_kernel_with_an_idle_expert_and_a_bad_id(kernel, tokens):
     sample, x, bias = stack("Q4_0", 4, 48, 160), gaussian(tokens, 160), gaussian(4, 48)
     ids = drawn(3, tokens, 3) + 1
     ids[0, 1], ids[-1, 2] = -1, 4
-    w, precision = sample.on("sim:nvidia"), precision_of(kernel)
+    w, precision = sample.on("sim:nvidia"), precision_of(kernel) if kernel in KERNELS else "f16"
     options = {"experts": ag.asarray(ids, w.device), "kernel": kernel, "precision": precision}
     y = ag.linear(x, w, bias, "silu", **options)
     assert_routed(y, x, sample, ids, precision, bias, "silu")

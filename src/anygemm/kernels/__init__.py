@@ -1,5 +1,6 @@
 """Kernels. The product kernels are registered here; the others are passes around them."""
 
+from anygemm.kernels.experts.one_pair import OnePair
 from anygemm.kernels.matmul.base import Kernel
 from anygemm.kernels.matmul.dense.base import DenseKernel
 from anygemm.kernels.matmul.dense.depthwise import Depthwise
@@ -39,6 +40,7 @@ KERNELS: dict[str, type[Kernel]] = {
 }
 STORED_KERNELS: dict[str, type[Kernel]] = {**KERNELS, OneToken.name: OneToken}
 """With one that takes neither experts nor every format."""
+ROUTED_KERNELS: dict[str, type[Kernel]] = {**KERNELS, OnePair.name: OnePair}
 DENSE_KERNELS: dict[str, type[DenseKernel]] = {
     kernel.name: kernel
     for kernel in (

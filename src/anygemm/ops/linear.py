@@ -11,7 +11,7 @@ from anygemm.core.op import Array, Precision, Stored, TensorSpec
 from anygemm.core.ops.matmul import QuantizedMatmul, Strided
 from anygemm.core.plan import Plan
 from anygemm.core.views import View
-from anygemm.kernels import DENSE_KERNELS, KERNELS, STORED_KERNELS
+from anygemm.kernels import DENSE_KERNELS, ROUTED_KERNELS, STORED_KERNELS
 from anygemm.kernels.matmul.parts.functions import ACTIVATIONS
 from anygemm.ops import experts as routed
 from anygemm.ops.arrays import float_array
@@ -156,7 +156,7 @@ def describe(
     """Everything that follows from shapes, types and names alone, so that it can be cached."""
     require_one_of("activation", activation, ACTIVATIONS)
     require_one_of("precision", precision, get_args(Precision))
-    known = KERNELS if ids else STORED_KERNELS
+    known = ROUTED_KERNELS if ids else STORED_KERNELS
     require_kernel(kernel, known, DENSE_KERNELS, "dense operands, as in `anygemm.matmul`")
     dtype = float_type("x", x)
     if ids:

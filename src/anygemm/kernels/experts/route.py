@@ -120,6 +120,23 @@ class RouteKernel:
         b.buffer("shares", f32, writable=True)[b.param("shares_offset") + pair] = share
 
 
+@dataclass(frozen=True)
+class RouteInSubgroup:
+    """The same grid, with workgroups of one subgroup."""
+
+    name = "route"
+    route: RouteKernel
+    lanes: int
+
+    def program(self) -> Program:
+        route, lanes = self.route, self.lanes
+        with Builder(
+            self.name, lanes, subgroup_size=lanes, f16_subnormals=route.f16_subnormals
+        ) as b:
+            route.in_a_subgroup(b, b.workgroup[0], route.slots, b.subgroup.eq(0))
+        return b.program
+
+
 def _key(logit: Value) -> Value:
     """Above 0 and ordered as the logits are. NaN comes first, so that it reaches the result."""
     bits = logit.bitcast(u32)

@@ -1,12 +1,14 @@
-"""Routed products as the planner sees them. Their kernels are those of plain ones."""
+"""Routed products as the planner sees them. All but one of their kernels are plain ones'."""
 
 from collections.abc import Iterable
 
 from anygemm.core.caps import Caps
 from anygemm.core.ops.experts import RoutedMatmul
 from anygemm.core.ops.matmul import RmsNorm
-from anygemm.kernels import KERNELS
+from anygemm.kernels import ROUTED_KERNELS
+from anygemm.kernels.experts.one_pair import OnePair
 from anygemm.kernels.matmul.base import MatmulConfig
+from anygemm.kernels.matmul.quantized.few_rows import FewRows
 from anygemm.planner.experts.rules import candidates, ranking, typical
 from anygemm.planner.experts.schedule import RoutedSchedule, SummedSchedule, bindings
 from anygemm.planner.family import Bucket, Choice, Family, Schedule
@@ -33,7 +35,7 @@ def _sums_itself(op: RoutedMatmul, caps: Caps, choice: Choice) -> bool:
 
 
 class RoutedProducts(Family[RoutedMatmul]):
-    kernels = KERNELS
+    kernels = ROUTED_KERNELS
 
     def ranking(self, op: RoutedMatmul, caps: Caps) -> dict[str, str]:
         return ranking(op, caps)
@@ -52,10 +54,14 @@ class RoutedProducts(Family[RoutedMatmul]):
         return op.kernel
 
     def kernel_refusal(self, name: str, op: RoutedMatmul, caps: Caps) -> str | None:
+        name = FewRows.name if name == OnePair.name else name  # which needs the same
         return _PLAIN.kernel_refusal(name, typical(op), caps)
 
     def config_refusal(self, config: MatmulConfig, op: RoutedMatmul, caps: Caps) -> str | None:
-        return _PLAIN.config_refusal(config, op, caps)
+        why = _PLAIN.config_refusal(config, op, caps)
+        if not why and isinstance(config, OnePair) and op.w.k > config.block_k:
+            return "K is longer than its block_k"
+        return why
 
     def bucket(self, op: RoutedMatmul) -> Bucket:
         summed = ", summed" if op.routing.summed else ""

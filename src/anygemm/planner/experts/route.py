@@ -7,7 +7,7 @@ from anygemm.core.errors import SizeError
 from anygemm.core.op import TensorSpec
 from anygemm.core.ops.experts import Route
 from anygemm.core.plan import Dispatch, Extent
-from anygemm.kernels.experts.route import RouteKernel
+from anygemm.kernels.experts.route import RouteInSubgroup, RouteKernel
 from anygemm.planner.cutting import boxes, fitting_box, window
 
 
@@ -29,7 +29,7 @@ def _by_token(op: Route) -> dict[str, TensorSpec]:
     return {"logits": op.logits.part(range(op.m), range(op.experts)), **op.outputs}
 
 
-def plan_route(op: Route, caps: Caps) -> Iterator[Dispatch]:
+def plan_route(op: Route, caps: Caps, lanes: int | None = None) -> Iterator[Dispatch]:
     shader = route_kernel(op, caps)
     if shader.shared_bytes > caps.max_shared_bytes:
         raise SizeError(
@@ -37,4 +37,5 @@ def plan_route(op: Route, caps: Caps) -> Iterator[Dispatch]:
             f"memory, and {caps.name} has {caps.max_shared_bytes:,}. Use another device."
         )
     for (tokens,) in boxes((op.m,), fitting_box((min(op.m, caps.max_grid),), _by_token(op), caps)):
-        yield Dispatch(shader, *route_operands(op, tokens, caps), (len(tokens), 1, 1))
+        own = RouteInSubgroup(shader, lanes) if lanes else shader
+        yield Dispatch(own, *route_operands(op, tokens, caps), (len(tokens), 1, 1))

@@ -10,7 +10,9 @@ from anygemm.core.caps import Caps
 from anygemm.core.ops.experts import RoutedMatmul
 from anygemm.core.ops.matmul import QuantizedMatmul
 from anygemm.formats import FORMATS
+from anygemm.kernels.experts.one_pair import OnePair
 from anygemm.kernels.matmul.base import Kernel
+from anygemm.kernels.matmul.parts.spans import SPAN
 from anygemm.kernels.matmul.parts.weights import k_tile_count
 from anygemm.kernels.matmul.quantized.matvec import MatVec
 from anygemm.kernels.matmul.quantized.matvec_int8 import MatVecInt8
@@ -45,13 +47,15 @@ def typical(op: RoutedMatmul) -> QuantizedMatmul:
 
 
 def ranking(op: RoutedMatmul, caps: Caps) -> dict[str, str]:
-    uses, best = quantized_rules.ranking(typical(op), caps), _on_fragments(op, caps)
-    return {best.name: uses[best.name], **uses} if best else uses
+    uses = {**quantized_rules.ranking(typical(op), caps), OnePair.name: OnePair.use}
+    return {**{it.name: it.use for it in _on_fragments(op, caps)}, **uses}
 
 
 def candidates(name: str, op: RoutedMatmul, caps: Caps) -> Iterator[Choice]:
-    if (best := _on_fragments(op, caps)) and best.name == name:
-        yield Choice(best)
+    if name == OnePair.name:
+        yield from map(Choice, _one_pair(op, caps))
+        return
+    yield from (Choice(it) for it in _on_fragments(op, caps) if it.name == name)
     yield from (Choice(it) for it in _off_matrices(op, caps) if it.name == name)
     yield from quantized_rules.candidates(name, typical(op), caps)
 
@@ -85,20 +89,34 @@ def _may_sum(op: RoutedMatmul) -> bool:
     return op.routing.summed and op.slots <= 16 and not op.bias and len(op.w.banks) == 1
 
 
-def _on_fragments(op: RoutedMatmul, caps: Caps) -> Kernel | None:
-    """None where the rules of plain products serve."""
+def _on_fragments(op: RoutedMatmul, caps: Caps) -> Iterator[Kernel]:
+    """Best first; none where the rules of plain products serve."""
     mean, count = _sharing(op), processors(caps)
     if not quantized_rules.decodes_on_matrices(caps) or mean > 128:
-        return None
+        return
     k_tiles = _k_tiles(op)
     repeated = _WEIGHT * (op.m * op.slots - _chosen(op)) * op.w.n * op.w.k / count
+    is_sparse = mean < _LEAST_SHARING and repeated < 6 * _DISPATCH
+    if is_sparse and _may_sum(op) and op.m * op.w.n > 40 * count:
+        yield from _one_pair(op, caps)
     if repeated < _DISPATCH * (1 + op.routing.summed):
-        return _pair_by_pair(op, caps, k_tiles)
-    if mean <= 4:
-        groups = 4 if k_tiles >= 8 and _chosen(op) * op.w.n < 640 * count else 1
-        return fragment_config("few_rows", (8, 64 // groups, 8, 4, 0, 4 // groups), caps)
-    tokens = min(ceil((mean + 1.25 * sqrt(mean)) / 8) * 8, 48)
-    return fragment_config("direct", (tokens, 128 if tokens > 16 else 64, 8, 4, 2), caps)
+        yield _pair_by_pair(op, caps, k_tiles)
+    elif mean <= 4:
+        groups = 4 if k_tiles >= 8 and _chosen(op) * op.w.n < 400 * count else 1
+        yield fragment_config("few_rows", (8, 64 // groups, 8, 4, 0, 4 // groups), caps)
+    else:
+        tokens = min(ceil((mean + 1.25 * sqrt(mean)) / 8) * 8, 48)
+        yield fragment_config("direct", (tokens, 128 if tokens > 16 else 64, 8, 4, 2), caps)
+
+
+def _one_pair(op: RoutedMatmul, caps: Caps) -> Iterator[Kernel]:
+    """It wins where it sums the slots, with about a workgroup for each multiprocessor."""
+    if not (caps.subgroup_size and caps.tiles):
+        return
+    tile, block_k = quantized_rules.tiles_for(caps, 8)[0], -(-op.w.k // SPAN) * SPAN
+    slots, groups = (op.slots, min(32 // op.slots, 4)) if _may_sum(op) else (1, 8)
+    block_n = 16 * groups * (1 + (op.m * op.w.n > 16 * groups * processors(caps)))
+    yield OnePair(1, block_n, tile, caps.subgroup_size, slots * groups, groups, block_k, slots)
 
 
 def _pair_by_pair(op: RoutedMatmul, caps: Caps, k_tiles: int) -> Kernel:

@@ -30,7 +30,7 @@ from anygemm.kernels.matmul.parts.prepared import PreparedOrder
 from anygemm.kernels.matmul.parts.weights import k_tile_count, slab_params
 from anygemm.layouts import find_packing
 from anygemm.planner.cutting import MOST_SCRATCH_BYTES, boxes, fitting_box, halved, window
-from anygemm.planner.devices import submission_work
+from anygemm.planner.devices import builds_fragments, submission_work
 from anygemm.planner.experts.route import plan_route, route_kernel, route_operands
 from anygemm.planner.family import Choice, Schedule
 from anygemm.planner.matmul.pre_pass import moved
@@ -115,20 +115,17 @@ class RoutedSchedule:
             for (name, size), start in zip(sizes.items(), starts, strict=True)
         }
 
+    def _routing_lanes(self) -> int | None:
+        """The kernel's subgroup size, if one such subgroup can choose a token's experts."""
+        op, lanes = self._op, self._kernel.pinned_lanes
+        return lanes if lanes and op.slots <= lanes and op.matrices <= _MOST_KEYS * lanes else None
+
     def _inner_route(self) -> RouteKernel | None:
         """The op's, if `group` or a product pair by pair has the subgroups to do it."""
-        op, caps, route, lanes = self._op, self._caps, self._op.route, self._kernel.pinned_lanes
-        if (
-            not route
-            or not lanes
-            or op.m > MOST_CHOOSING
-            or op.slots > lanes
-            or caps.max_subgroups * lanes < 128
-        ):
+        op, caps, route, lanes = self._op, self._caps, self._op.route, self._routing_lanes()
+        if not route or not lanes or op.m > MOST_CHOOSING or caps.max_subgroups * lanes < 128:
             return None
-        if op.matrices > _MOST_KEYS * lanes or bindings(op) + 3 > caps.max_bindings:
-            return None
-        return route_kernel(route, caps)
+        return route_kernel(route, caps) if bindings(op) + 3 <= caps.max_bindings else None
 
     def _groups(self, tokens: int) -> Groups:
         return Groups(tokens * self._op.slots, self._op.matrices, self._kernel.block_m)
@@ -169,7 +166,9 @@ class RoutedSchedule:
     def dispatches(self) -> Iterator[Dispatch]:
         op, caps, route = self._op, self._caps, self._inner_route()
         if op.route and not route:
-            yield from plan_route(op.route, caps)
+            yield from plan_route(
+                op.route, caps, self._routing_lanes() if builds_fragments(caps) else None
+            )
         for (tokens,) in boxes((op.m,), (self._chunk,)):
             groups = self._groups(len(tokens))
             buffers, params = self._inputs(tokens)

@@ -68,7 +68,7 @@ def ranking(problem: QuantizedMatmul, caps: Caps) -> dict[str, str]:
     # A CPU has no f16 or matrix cores to gain from, and lavapipe takes minutes to compile `staged`.
     floats = ["packed", "packed_f16"] if caps.kind == "cpu" else ["packed_f16", "packed"]
     few, many = [*in_bytes, "matvec"], ["packed_int8", *floats]
-    plain = few + many if m <= 8 else many + few
+    plain = few + many if m <= 8 or _is_router(problem, caps) else many + few
     order = plain + order if caps.kind == "cpu" else order + plain
     if m <= 4 and not decodes_on_matrices(caps):
         order = few + order
@@ -113,6 +113,12 @@ def _is_narrow(problem: QuantizedMatmul, caps: Caps) -> bool:
     return caps.kind != "cpu" and problem.w.n <= 2 * processors(caps) and problem.w.k >= 1024
 
 
+def _is_router(problem: QuantizedMatmul, caps: Caps) -> bool:
+    """Narrow, and for so few tokens that each is best taken alone, with all of K at once."""
+    is_long = _k_tiles(problem, 4) > 16
+    return is_long and problem.m <= 32 and _is_narrow(problem, caps) and decodes_on_matrices(caps)
+
+
 def _k_groups(problem: QuantizedMatmul, caps: Caps) -> list[int]:
     """Fewer rows need more of K at once, to keep enough loads on their way."""
     most = 16 if problem.w.n <= 32 * processors(caps) else 8
@@ -120,6 +126,9 @@ def _k_groups(problem: QuantizedMatmul, caps: Caps) -> list[int]:
 
 
 def _matvec(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
+    if _is_router(problem, caps):
+        rows = 1 if problem.m <= 8 else 2
+        yield Choice(MatVec(1, 4 * rows, rows, k_groups=32))
     if _is_narrow(problem, caps) and problem.m <= 8:
         yield Choice(MatVec(1, 4, rows=1, k_groups=16))
     tokens = min(power_above(problem.m), 4)

@@ -1,7 +1,13 @@
 """An RMS norm inside a product's loop. Its scale is one number a token, so it can come last."""
 
 from anygemm.kernels.matmul.parts.activations import InputReader, add_squares
-from anygemm.lang import Builder, Index, Value, Var, f32, typed
+from anygemm.lang import Builder, Index, Memory, Value, Var, f32, loop, typed
+
+
+def fold(b: Builder, shared: Memory, length: int, kept: int) -> None:
+    """Add to each of the first `kept` elements those a multiple of that further on."""
+    with loop(b.invocation, kept, b.program.invocations) as at:
+        shared[at] = sum((shared[at + far] for far in range(kept, length, kept)), shared[at])
 
 
 class RunningNorm:
@@ -26,6 +32,11 @@ class RunningNorm:
 
     def share(self, part: Value, token: Index, squares: Value) -> None:
         self._shared[part * self._tokens + token] = squares
+
+    def fold(self, b: Builder, parts: int) -> None:
+        """Down to fewer parts, between two barriers."""
+        fold(b, self._shared, self._parts * self._tokens, parts * self._tokens)
+        self._parts = parts
 
     def scale(self, token: Value) -> Value:
         """Once all parts have shared their sums, and passed a barrier."""

@@ -13,12 +13,13 @@ from anygemm.formats.base import Format
 from anygemm.formats.quads import Scale, Scaled
 from anygemm.kernels.matmul.base import PREFETCH, Kernel, Operands
 from anygemm.kernels.matmul.parts.activations import InputReader
-from anygemm.kernels.matmul.parts.norm import RunningNorm
+from anygemm.kernels.matmul.parts.norm import RunningNorm, fold
 from anygemm.kernels.matmul.parts.output import OutputWriter
 from anygemm.kernels.matmul.parts.weights import KRange, KTile, WeightReader, WeightStream
 from anygemm.lang import Builder, Operand, Value, Var, barrier, f32, fma, loop, minimum, typed, when
 
 _MOST_SHARING = 32.0  # the most weights that share an offset
+_FOLDED = 8  # parts that are left after a first step
 _Group = tuple[Var[Value], Scale, int]  # the sum it goes to, its scale and its codes' unit
 RunAdder = Callable[[Sequence[Sequence[Var[Value]]], KTile], None]
 """Adds a K tile's runs, times x, to sums[row][token]."""
@@ -142,6 +143,12 @@ class MatVec(Kernel):
                 for token, total_squares in enumerate(squares):
                     norm.share(own, token, total_squares)
         barrier()
+        if self.k_groups % 32 == 0 and self.block_m == 1:  # so many would make a long, slow chain
+            fold(b, shared, parts * outputs, _FOLDED * outputs)
+            parts = _FOLDED
+            if norm:
+                norm.fold(b, parts)
+            barrier()
         with loop(b.invocation, outputs, self.invocations) as at:
             result = sum((shared[at + part * outputs] for part in range(1, parts)), shared[at])
             where = first_token + at // self.block_n, first_row + at % self.block_n
