@@ -335,7 +335,7 @@ def takes_post_norm(problem: QuantizedMatmul, caps: Caps, choice: Choice) -> boo
 
 
 def prepare_shader(
-    x: Input, order: Order, k_tiles: int, caps: Caps
+    x: Input, order: Order, k_tiles: int, caps: Caps, tokens: int = 1
 ) -> Prepare | PrepareJoining | PrepareSlices:
     """For f16, the smallest workgroup, of a few sizes, that holds a token in registers."""
     if isinstance(order, SliceOrder):
@@ -355,6 +355,9 @@ def prepare_shader(
         subgroups, held = subgroups // 2, 3  # an octet past the row costs its activations too
     if x.glu and order.parts > 1 and octets <= 8 * size:
         subgroups, held = min(-(-octets // size), most), 1
+    crowded = builds_fragments(caps) and 2 < tokens / processors(caps) <= 8
+    if crowded and not x.glu and order.parts == 1 and 16 * size < octets <= 64 * size:
+        subgroups, held = 8, -(-octets // (8 * size))  # so that more tokens are resident at once
     if x.norm and order.parts > 1:  # each part also sums the squares of the whole row
         whole = k_tiles * order.k_tile_octets
         subgroups = min(most, power_above(-(-whole // (SQUARED_TOGETHER * size))))

@@ -16,6 +16,7 @@ from anygemm.kernels.matmul.base import Kernel, Operands, Product
 from anygemm.kernels.matmul.parts.activations import Input
 from anygemm.kernels.matmul.parts.output import Output
 from anygemm.kernels.matmul.parts.weights import k_tile_count, slab_params
+from anygemm.kernels.matmul.quantized.direct import Direct
 from anygemm.kernels.matmul.quantized.prepare import Prepare
 from anygemm.layouts import find_packing
 from anygemm.planner.cutting import MOST_SCRATCH_BYTES, fitting_box, window
@@ -23,6 +24,9 @@ from anygemm.planner.devices import submission_work
 from anygemm.planner.family import Choice
 from anygemm.planner.matmul.costs import joins_splits
 from anygemm.planner.matmul.quantized_rules import prepare_shader
+
+_CACHED_BYTES = 32 << 20  # of prepared x, which an H200's cache keeps while the weights pass
+_BAND_BLOCKS = 8
 
 
 def lies_in_fours(operand: Strided) -> bool:
@@ -105,16 +109,37 @@ class QuantizedSchedule:
             params |= {"m": len(tokens), "k": self._problem.w.k, "k_tiles": self._k_tiles}
             if self._order:
                 params["x_scales"] = self._order.scales_at(len(tokens), self._k_tiles)
-                shader = prepare_shader(self._input, self._order, self._k_tiles, self._caps)
+                shader = prepare_shader(
+                    self._input, self._order, self._k_tiles, self._caps, len(tokens)
+                )
                 if self._joins:
                     assert isinstance(shader, Prepare)
                     shader, buffers["counters"] = replace(shader, clears=True), self._counters
                     params["counters"] = self._counters.size // 4
                 yield Dispatch(shader, buffers, params, shader.grid(len(tokens), self._k_tiles))
             for slab, bottom in enumerate(accumulate(slabs)):
-                yield from self._product(
-                    slab, tokens, range(bottom - slabs[slab], bottom), buffers, params
-                )
+                for band in self._bands(tokens, buffers, params):
+                    yield from self._product(slab, range(bottom - slabs[slab], bottom), *band)
+
+    def _bands(
+        self, tokens: range, buffers: dict[str, Extent], params: dict[str, int]
+    ) -> Iterator[tuple[range, dict[str, Extent], dict[str, int]]]:
+        """A dispatch for each, with no barrier between, so that x leaves memory only once."""
+        kernel, order = self._kernel, self._order
+        if (
+            not isinstance(kernel, Direct)
+            or self.splits > 1
+            or self._prepared.size <= _CACHED_BYTES
+        ):
+            yield tokens, buffers, params
+            return
+        assert order
+        for first in range(0, len(tokens), _BAND_BLOCKS * kernel.block_m):
+            own = tokens[first : first + _BAND_BLOCKS * kernel.block_m]
+            words = order.scales_at(first, self._k_tiles)  # those of the tokens before
+            prepared = Extent("scratch", 4 * words, self._prepared.size - 4 * words)
+            moved = {"m": len(own), "x_scales": params["x_scales"] - words + first}
+            yield own, buffers | {"prepared": prepared}, params | moved
 
     def _inputs(self, tokens: range) -> tuple[dict[str, Extent], dict[str, int]]:
         """The buffers and parameters of x and its prologue."""
@@ -137,8 +162,8 @@ class QuantizedSchedule:
     def _product(
         self,
         slab: int,
-        tokens: range,
         rows: range,
+        tokens: range,
         buffers: dict[str, Extent],
         params: dict[str, int],
     ) -> Iterator[Dispatch]:
@@ -174,4 +199,6 @@ class QuantizedSchedule:
         dense = {"y_offset": 0, "y_row_stride": n, "y_column_stride": 1}
         yield Dispatch(shader, {**buffers, "y": self._partial}, {**params, **dense}, grid)
         adder = AddSplits(self.splits, self._output, caps.f16_subnormals)
+        if isinstance(kernel, Direct) and self.splits <= 4 and n >= 1024:
+            adder = replace(adder, invocations=128, fours=2)  # starting workgroups would bound it
         yield Dispatch(adder, buffers, params, (-(-n // adder.block_n), m, 1))

@@ -6,16 +6,19 @@ cooperative matrices with a probed element order, and wins for many tokens.
 """
 
 from dataclasses import dataclass
-from functools import partial
 from typing import ClassVar
 
 from anygemm.kernels.matmul.base import MOST_JOINED, PREFETCH, SWITCH, MatrixKernel, Operands
-from anygemm.kernels.matmul.parts.fragments import Fragments, order_refusal, zero_accumulators
+from anygemm.kernels.matmul.parts.blocks import BlockWriter, Rounds
+from anygemm.kernels.matmul.parts.fragments import (
+    Fragments,
+    lies_by_fours,
+    order_refusal,
+    zero_accumulators,
+)
 from anygemm.kernels.matmul.parts.output import OutputWriter
 from anygemm.kernels.matmul.parts.prepared import PreparedReader
-from anygemm.kernels.matmul.parts.results import unscaler, write_strips
 from anygemm.kernels.matmul.parts.staging import DoubleBuffer
-from anygemm.kernels.matmul.parts.strips import Strip, StripWriter
 from anygemm.kernels.matmul.parts.weights import KRange, WeightReader, WeightStream
 from anygemm.lang import Builder, u32x4
 
@@ -34,12 +37,17 @@ class Direct(MatrixKernel):
         return Fragments.of(self.tile).lanes
 
     @property
-    def _strip(self) -> Strip:
-        return Strip(self.tile.n, self.block_n // self.subgroups, self.subgroup_size)
+    def _staged(self) -> int:
+        """In vectors: two buffers of two octets."""
+        return 2 * 2 * self.block_m * self.lanes
+
+    @property
+    def _rounds(self) -> Rounds:
+        return Rounds(self.tile, self.block_m, self.block_n, self._staged * 17 // 16)
 
     @property
     def shared_bytes(self) -> int:
-        return 16 * max(2 * 2 * self.block_m * self.lanes, self.subgroups * self._strip.size)
+        return 16 * max(self._staged, self._rounds.size)
 
     @property
     def joins_splits(self) -> bool:
@@ -48,12 +56,12 @@ class Direct(MatrixKernel):
     def fault(self) -> str | None:
         if self.block_m % self.tile.n or self.block_n % (self.subgroups * self.tile.m):
             return "each subgroup must get whole tiles"
-        return order_refusal(self.tile) or self._strip.fault()
+        return order_refusal(self.tile)
 
     def trace(self, b: Builder, operands: Operands) -> None:
         fragments, order = Fragments.of(self.tile), self.order(operands.packing.format)
-        w, x = WeightReader(b, operands.packing), PreparedReader(b, order)
-        y = OutputWriter(b, operands.y)
+        w = WeightReader(b, operands.packing, small=lies_by_fours(self.tile))
+        x, y = PreparedReader(b, order), OutputWriter(b, operands.y)
         own_rows, lane = self.block_n // self.subgroups, b.lane
         first_row = b.workgroup[1] * self.block_n + b.subgroup * own_rows
         row_tiles, k_tiles = own_rows // self.tile.m, KRange.of_split(b)
@@ -72,6 +80,4 @@ class Direct(MatrixKernel):
                 k_tile.fetch(octets)
                 fragments.multiply(accumulators, k_tile.decoders, tokens.read, octets, lane)
 
-        writer = StripWriter(b, y, shared, self._strip, partial(unscaler, w, x))
-        prefetches = operands.y.residual_in_fours
-        write_strips(writer, self._strip, accumulators, x.first_token, first_row, prefetches)
+        BlockWriter(b, self._rounds, shared, w, x, y).write(accumulators, b.subgroup * own_rows)

@@ -10,6 +10,7 @@ from typing import ClassVar
 
 from anygemm.formats.base import Format
 from anygemm.kernels.matmul.base import MOST_JOINED, PREFETCH, MatrixKernel, Operands
+from anygemm.kernels.matmul.parts.blocks import BlockWriter, Rounds
 from anygemm.kernels.matmul.parts.fragments import (
     Fragments,
     OctetSource,
@@ -21,9 +22,11 @@ from anygemm.kernels.matmul.parts.output import OutputWriter
 from anygemm.kernels.matmul.parts.prepared import PreparedOrder, PreparedReader
 from anygemm.kernels.matmul.parts.scaling import unscale_apart
 from anygemm.kernels.matmul.parts.weights import KRange, WeightReader, WeightStream
-from anygemm.lang import Builder, Value, barrier, f32, loop, minimum, when
+from anygemm.lang import Builder, Value, barrier, f32, loop, minimum, typed, u32, u32x4, when
 
 _ONE_ROUND_BYTES = 36 << 10  # above this the sums meet one tile of tokens at a time
+_SCRATCH_VECTORS = (1 << 26) - 1  # a mask that tells the driver that no offset wraps
+_MOST_NARROW = 16  # tokens; larger blocks are mostly full, and have many sums to write
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,13 @@ class FewRows(MatrixKernel):
         return self.block_m if whole <= _ONE_ROUND_BYTES else self.tile.n
 
     @property
+    def _rounds(self) -> Rounds:
+        return Rounds(self.tile, self.block_m, self.block_n, _ONE_ROUND_BYTES // 16, self.k_groups)
+
+    @property
     def shared_bytes(self) -> int:
+        if self.block_m > _MOST_NARROW:
+            return 16 * self._rounds.size
         return 4 * self.k_groups * self._round_tokens * self._line
 
     def order(self, format: Format) -> PreparedOrder:
@@ -86,14 +95,19 @@ class FewRows(MatrixKernel):
         stream = WeightStream(w, rows, self.lanes, side, k_tiles, prefetch=self.ahead, rescale=True)
         accumulators = zero_accumulators(self.tile, row_tiles, self.block_m // self.tile.n)
         last_token = x.last_token - x.first_token  # absent tokens repeat it, which saves traffic
-        residual = y.fetch_residual(x.first_token, first_row, self._round_tokens, self.block_n)
+        is_wide, corner = self.block_m > _MOST_NARROW, (x.first_token, first_row)
+        residual = None if is_wide else y.fetch_residual(*corner, self._round_tokens, self.block_n)
         with stream.each_k_tile() as k_tile:
-            tokens = _source(x, k_tile.index, last_token)
+            tokens = _source(x, k_tile.index, None if is_wide else last_token)
             k_tile.fetch_all()
             fragments.multiply(accumulators, k_tile.decoders, tokens, octets, lane)
 
+        part = k_tiles.first % self.k_groups
+        if is_wide:
+            shared = b.shared("partial", u32x4, self._rounds.size)
+            return BlockWriter(b, self._rounds, shared, w, x, y).write(accumulators, top, part)
         down, across = fragments.sum_origin(lane)
-        own, part = list(fragments.own_accumulators(accumulators)), k_tiles.first % self.k_groups
+        own = list(fragments.own_accumulators(accumulators))
         of_rows = {
             row: w.exponent(first_row + top + down + row) for row in sorted({it[0] for it in own})
         }
@@ -124,8 +138,13 @@ class FewRows(MatrixKernel):
                 y.write(*where, sum(others, partial[place]), None if first else residual)
 
 
-def _source(x: PreparedReader, k_tile: Value, last_token: Value) -> OctetSource:
+def _source(x: PreparedReader, k_tile: Value, last_token: Value | None) -> OctetSource:
     start, within = x.k_tile_start(k_tile), x.order.within_k_tile
+    if last_token is None:
+        start &= _SCRATCH_VECTORS
+        return lambda octet, token, lane: x.octets[
+            start + within(octet, x.token_at(typed(token, u32)), lane)
+        ]
     return lambda octet, token, lane: x.octets[
         start + within(octet, x.token_at(minimum(last_token, token)), lane)
     ]
