@@ -8,6 +8,7 @@ import pytest
 
 import anygemm as ag
 from anygemm.kernels.matmul.parts.functions import ACTIVATIONS
+from anygemm.planner.matmul import quantized_schedule
 from tests import oracle
 from tests.oracle import Sample, caps_of, check, configured, gaussian, ragged_k
 
@@ -211,3 +212,11 @@ def test_the_last_workgroup_adds_the_splits_of_a_small_block(kernel, n, splits, 
     plan = check(x, sample, "sim:nvidia", choice, bias=bias, activation="relu")
     assert plan.splits == splits
     assert [it.shader.name for it in plan.dispatches] == ["prepare", kernel]
+
+
+def test_direct_takes_many_tokens_in_bands(monkeypatch):
+    monkeypatch.setattr(quantized_schedule, "_CACHED_BYTES", 0)
+    choice = configured("direct", "sim:nvidia", block_m=16, block_n=32, subgroups=2)
+    x = gaussian(133, 160) * np.logspace(-3, 3, 133, dtype=np.float32)[:, None]
+    plan = check(x, Sample.random("Q8_0", 36, 160), "sim:nvidia", choice)
+    assert [it.grid[0] for it in plan.dispatches[1:]] == [8, 1]

@@ -47,7 +47,7 @@ FRAGMENT_KERNELS: dict[
     str, tuple[type[OnePass | FewRows | Direct], fragment_costs.Costs, tuple[int, ...]]
 ] = {
     "one_pass": (OnePass, fragment_costs.ONE_PASS, (1,)),
-    "few_rows": (FewRows, fragment_costs.FEW_ROWS, (1, 2, 4)),
+    "few_rows": (FewRows, fragment_costs.FEW_ROWS, (1, 2, 4, 8)),
     "direct": (Direct, fragment_costs.DIRECT, (1, 2, 3, 4, 6, 8, 12, 16)),
 }
 
