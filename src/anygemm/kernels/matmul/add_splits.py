@@ -15,11 +15,7 @@ class AddSplits:
     y: Output
     f16_subnormals: bool
     invocations: int = 64
-    fours: int = 1  # for each invocation
-
-    @property
-    def block_n(self) -> int:
-        return 4 * self.fours * self.invocations
+    block_n: int = 256  # whole fours for each invocation
 
     def program(self) -> Program:
         with Builder(self.name, self.invocations, f16_subnormals=self.f16_subnormals) as b:
@@ -33,7 +29,7 @@ class AddSplits:
             first = b.workgroup[0] * self.block_n
             if self.y.in_fours:
                 row, fours = first + b.invocation * 4, partial.view(f32x4)
-                rows = [row, *(row + 4 * self.invocations * i for i in range(1, self.fours))]
+                rows = [row, *(row + at for at in range(0, self.block_n, 4 * self.invocations)[1:])]
                 residuals = [y.fetch_four_residuals(token, row) for row in rows]
                 parts = [[fours[it + minimum(row, n - 4) >> 2] for it in starts] for row in rows]
                 for row, (total, *rest), added in zip(rows, parts, residuals, strict=True):

@@ -17,7 +17,6 @@ from anygemm.planner.devices import processors
 # Nanoseconds for a pass, and for each element that one multiprocessor handles in it.
 _PREPARING = 2200, 0.17
 _ADDING = 1800, 0.13
-_JOINING = 700, 0.056  # the same for the workgroup that adds a block's splits itself
 _MOVING = 0.035  # nanoseconds for each byte that one multiprocessor reads or writes
 # Nanoseconds of one multiprocessor for each element of x that a product's loop takes through these.
 _IN_THE_LOOP = {RmsNorm: 0.025, Glu: 0.055}
@@ -58,12 +57,6 @@ def joins_splits(kernel: MatmulConfig, problem: Matmul, caps: Caps) -> bool:
     shared = kernel.shared_bytes_for(FORMATS[problem.w.format]) + JOINING_BYTES
     bindings = 5 + bool(problem.bias) + bool(problem.residual)
     return shared <= caps.max_shared_bytes and bindings <= caps.max_bindings
-
-
-def _finishing(problem: Matmul, caps: Caps, kernel: MatmulConfig, splits: int) -> float:
-    if splits > 1 and joins_splits(kernel, problem, caps):
-        return _JOINING[0] + _JOINING[1] * splits * kernel.block_m * kernel.block_n
-    return adding(problem, caps, splits)
 
 
 def moving(problem: DenseMatmul, caps: Caps) -> float:
@@ -107,4 +100,4 @@ def nanoseconds(
         -busiest // cost.resident
     )
     working = (steps * step + cost.setup_k) * busiest
-    return cost.wait * waiting + cost.work * working + _finishing(problem, caps, kernel, splits)
+    return cost.wait * waiting + cost.work * working + adding(problem, caps, splits)

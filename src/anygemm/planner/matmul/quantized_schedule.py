@@ -200,5 +200,7 @@ class QuantizedSchedule:
         yield Dispatch(shader, {**buffers, "y": self._partial}, {**params, **dense}, grid)
         adder = AddSplits(self.splits, self._output, caps.f16_subnormals)
         if isinstance(kernel, Direct) and self.splits <= 4 and n >= 1024:
-            adder = replace(adder, invocations=128, fours=2)  # starting workgroups would bound it
+            adder = replace(
+                adder, invocations=128, block_n=1024
+            )  # starting workgroups would bound it
         yield Dispatch(adder, buffers, params, (-(-n // adder.block_n), m, 1))

@@ -95,8 +95,8 @@ class FewRows(MatrixKernel):
         stream = WeightStream(w, rows, self.lanes, side, k_tiles, prefetch=self.ahead, rescale=True)
         accumulators = zero_accumulators(self.tile, row_tiles, self.block_m // self.tile.n)
         last_token = x.last_token - x.first_token  # absent tokens repeat it, which saves traffic
-        is_wide, corner = self.block_m > _MOST_NARROW, (x.first_token, first_row)
-        residual = None if is_wide else y.fetch_residual(*corner, self._round_tokens, self.block_n)
+        is_wide, origin = self.block_m > _MOST_NARROW, (x.first_token, first_row)
+        residual = None if is_wide else y.fetch_residual(*origin, self._round_tokens, self.block_n)
         with stream.each_k_tile() as k_tile:
             tokens = _source(x, k_tile.index, None if is_wide else last_token)
             k_tile.fetch_all()
