@@ -207,7 +207,8 @@ def test_activations_keep_a_nan(activation):
     ("kernel", "n", "splits", "dtype"), [("few_rows", 37, 9, "f2"), ("direct", 132, 3, "f4")]
 )
 def test_the_last_workgroup_adds_the_splits_of_a_small_block(kernel, n, splits, dtype):
-    sample, choice = Sample.random("Q8_0", n, 1152), configured(kernel, "sim:nvidia", splits)
+    sample = Sample.random("Q8_0", n, 1152)
+    choice = configured(kernel, "sim:nvidia", splits, block_m=24, block_n=64, subgroups=4)
     x, bias = gaussian(choice.kernel.block_m + 1, 1152, dtype=dtype), gaussian(n)
     plan = check(x, sample, "sim:nvidia", choice, bias=bias, activation="relu")
     assert plan.splits == splits

@@ -139,7 +139,8 @@ class QuantizedSchedule:
             words = order.scales_at(first, self._k_tiles)  # those of the tokens before
             prepared = Extent("scratch", 4 * words, self._prepared.size - 4 * words)
             moved = {"m": len(own), "x_scales": params["x_scales"] - words + first}
-            yield own, buffers | {"prepared": prepared}, params | moved
+            inputs, places = self._inputs(own)
+            yield own, buffers | inputs | {"prepared": prepared}, params | places | moved
 
     def _inputs(self, tokens: range) -> tuple[dict[str, Extent], dict[str, int]]:
         """The buffers and parameters of x and its prologue."""
