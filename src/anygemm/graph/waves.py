@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from anygemm.graph.steps import ElementwiseStep, OpStep
+from anygemm.graph.steps import ElementwiseStep
 from anygemm.graph.values import Step, Storage
 
 _MOST_ABREAST = 6  # each holds its result, and any scratch, until the wave ends
@@ -40,8 +40,7 @@ def latest_waves(steps: Sequence[Step]) -> list[list[Step]]:
             if root.constant is None and not root.is_input:
                 uses[root].append(_Use(reach, writes, level))
     waves: list[list[Step]] = [[] for _ in counts]
-    # A weight's decoding is brief, and after a product it would wait for that to leave room.
-    for step in sorted(steps, key=lambda it: not (isinstance(it, OpStep) and it.weight)):
+    for step in steps:
         waves[-1 - levels[step]].append(step)
     return waves
 
