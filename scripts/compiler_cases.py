@@ -198,7 +198,7 @@ def cases() -> dict[str, Case]:
     found["pool"], found["ordering"] = pool, ordering
     found["integer product"] = integer_product
     found["delta-net"] = delta_net
-    found["experts M=4"] = partial(experts, m=4)
+    found["experts M=2"] = partial(experts, m=2)
     for m in (1, 8, 32, 128):
         found[f"experts M={m}"] = partial(experts, m=m)
         found[f"experts M={m} int8"] = partial(experts, m=m, precision="int8")
