@@ -242,8 +242,7 @@ def _on_fragments(name: str, problem: QuantizedMatmul, caps: Caps) -> dict[Choic
 def takes_one_token(problem: QuantizedMatmul, caps: Caps) -> bool:
     """Converting x ahead takes a microsecond, which it needs many rows and items to earn back."""
     w, count = problem.w, processors(caps)
-    each = 1 << 18 if _fetches_early(problem) else 3 << 18  # weights, for a multiprocessor
-    is_large = w.n > 32 * count and w.n * w.k >= count * each
+    is_large = w.n > 32 * count and w.n * w.k >= count << 18 and _fetches_early(problem)
     return problem.m == 1 and is_large and w.k <= _HELD_K[-1] and decodes_on_matrices(caps)
 
 

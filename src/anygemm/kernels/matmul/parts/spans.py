@@ -16,6 +16,7 @@ from anygemm.lang import (
     f32,
     maximum,
     minimum,
+    opaque,
     select,
     subgroup_add,
     subgroup_max,
@@ -86,8 +87,10 @@ class Spans:
         largest = subgroup_max(reduce(maximum, map(magnitude_bits, octet)))
         exponent = minimum(exponent_for(largest), 253)  # so that the unit is no subnormal
         self._octets[span * LANES + lane] = words = narrow_octet(octet, factor_of(exponent))
-        # Of the rounded values, since a minimum cancels most of what the codes give.
-        total = reduce(Value.__add__, (it for word in words for it in unpack_half(word)))
+        # Of the rounded values, since a minimum cancels most of what the codes give. NVIDIA's
+        # compiler would see through the two conversions, and sum them unrounded.
+        rounded = (it for word in words for it in unpack_half(word ^ opaque(0)))
+        total = reduce(Value.__add__, rounded)
         for bit in (1, 2, 4):
             if bit & groups.within:
                 total += subgroup_shuffle(total, lane ^ 4 * bit)
