@@ -14,6 +14,7 @@ from tests.oracle import ELEMENT_BOUND, GUARD, NORM_BOUND, gaussian, simulated
 
 PROFILES = ["sim:nvidia", "sim:rdna3", "sim:arc", "sim:apple", "sim:minimal"]
 DRIVERS = ["vulkan", "webgpu"]
+GENERAL = [name for name in DENSE_KERNELS if name != "pipelined"]  # they take any strides
 REPACKING = {"repacked": 13 << 10, "split": 25 << 10}  # a binding that just holds three steps of x
 
 
@@ -51,7 +52,7 @@ def takes(device, kernel, dtype):
 
 @cache
 def kernels_on(device, dtype="f2"):
-    return [kernel for kernel in DENSE_KERNELS if takes(device, kernel, dtype)]
+    return [kernel for kernel in GENERAL if takes(device, kernel, dtype)]
 
 
 def assert_within(y, want, magnitude, precision):

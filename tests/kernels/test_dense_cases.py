@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm.kernels import DENSE_KERNELS
 from tests.dense_oracle import (
     DRIVERS,
+    GENERAL,
     PROFILES,
     Frame,
     assert_product,
@@ -47,7 +47,7 @@ def assert_equal(y, want, shape=None):
     np.testing.assert_array_equal(y, wanted, strict=True)
 
 
-@pytest.mark.parametrize("kernel", DENSE_KERNELS)
+@pytest.mark.parametrize("kernel", GENERAL)
 def test_every_registered_kernel_really_runs(kernel):
     devices = [device for device, name in TARGETS if name == kernel]
     assert set(devices) & set(PROFILES)

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import anygemm as ag
-from anygemm.kernels import DENSE_KERNELS
 from tests.dense_oracle import (
     DRIVERS,
+    GENERAL,
     PROFILES,
     REPACKING,
     assert_product,
@@ -80,6 +80,6 @@ def test_on_a_driver(device, kernel):
     run(device, kernel, 6 if ag.device(device).kind == "cpu" else 60)
 
 
-@pytest.mark.parametrize("kernel", [None, *DENSE_KERNELS])
+@pytest.mark.parametrize("kernel", [None, *GENERAL])
 def test_cut_to_small_limits(kernel):
     run(with_limits(max_binding_bytes=REPACKING.get(kernel, 2048), max_grid=2), kernel, 12)

@@ -11,10 +11,10 @@ import pytest
 import anygemm as ag
 from anygemm import planner
 from anygemm.core.ops.matmul import Dense, DenseMatmul, Strided
-from anygemm.kernels import DENSE_KERNELS
 from tests import oracle
 from tests.dense_oracle import (
     DRIVERS,
+    GENERAL,
     REPACKING,
     assert_product,
     check,
@@ -45,7 +45,7 @@ def test_split_k_scales_and_adds_once_and_gives_equal_bits(device, kernel):
     np.testing.assert_array_equal(tensor.numpy(), y)
 
 
-@pytest.mark.parametrize("kernel", DENSE_KERNELS)
+@pytest.mark.parametrize("kernel", GENERAL)
 @pytest.mark.parametrize("along_k", [True, False])
 def test_an_operand_larger_than_a_binding(kernel, along_k):
     device = with_limits(max_binding_bytes=1 << 20)
@@ -54,7 +54,7 @@ def test_an_operand_larger_than_a_binding(kernel, along_k):
     np.testing.assert_array_equal(y, 1024 * b[:2])
 
 
-@pytest.mark.parametrize("kernel", DENSE_KERNELS)
+@pytest.mark.parametrize("kernel", GENERAL)
 @pytest.mark.parametrize(
     ("limits", "a", "b"),
     [
@@ -78,7 +78,7 @@ def test_work_is_cut_to_fit(kernel, limits, a, b):
 @pytest.mark.parametrize("m", [1, 2, 512])
 def test_little_shared_memory(m):
     device = oracle.simulated("nvidia", max_shared_bytes=16 << 10, multiprocessors=1)
-    for kernel in DENSE_KERNELS:
+    for kernel in GENERAL:
         y = guarded(device, ones(m, 32, dtype="f2"), ones(32, 72, dtype="f2"), kernel=kernel)
         assert (y == 32).all()
 

@@ -27,6 +27,7 @@ from anygemm.planner.family import Choice
 from anygemm.runtime import discovery, verdicts
 from tests import fused
 from tests.llm.models import write_model
+from tests.dense_oracle import GENERAL
 from tests.oracle import Sample, assert_close, check, gaussian, problem_of, simulated
 
 
@@ -231,7 +232,14 @@ def test_no_format_raises_a_false_alarm(format):
     assert device._engine().sound
 
 
-@pytest.mark.parametrize("kernel", [n for n, it in CONVOLUTION_KERNELS.items() if not it.is_plain])
+@pytest.mark.parametrize("k", [24, 1000])
+def test_pipelined_passes_on_a_miniature_that_it_takes(k):
+    device, a, b = gpu(), gaussian(2, 20, k, dtype="f2"), gaussian(2, k, 200, dtype="f2")
+    ag.matmul(a, b, device=device, kernel="pipelined")
+    assert len(device._engine().sound) == 1
+
+
+@pytest.mark.parametrize("kernel", [n for n in GENERAL if not CONVOLUTION_KERNELS[n].is_plain])
 def test_sound_dense_kernels_pass_with_views_patches_and_endings(kernel):
     device = gpu(max_bindings=8)
 

@@ -22,7 +22,7 @@ CALLS = {"call with out=": "With `out=`", "call": "Without"}
 
 def measure(options: Options) -> Iterator[Reading]:
     shape, rounds = ((64, 256), 1) if options.tiny else ((4096, 14336), 5)
-    compileall.compile_dir(ag.__path__[0], quiet=2)  # as pip does
+    compileall.compile_dir(ag.__path__[0], quiet=2, workers=0)  # as pip does
     yield Reading({"what": "import"}, OURS, *median_seconds([import_seconds], 0.0, rounds))
     for format in ("Q4_K", "Q5_K", "Q6_K"):
         raw, weights = random_rows(format, *shape), []

@@ -7,6 +7,7 @@ from anygemm.kernels.matmul.dense.depthwise import Depthwise
 from anygemm.kernels.matmul.dense.direct import DenseDirect
 from anygemm.kernels.matmul.dense.matrix import DenseMatrix
 from anygemm.kernels.matmul.dense.packed import DensePacked
+from anygemm.kernels.matmul.dense.pipelined import Pipelined
 from anygemm.kernels.matmul.dense.repacked import Repacked, Split
 from anygemm.kernels.matmul.dense.sliced import Sliced
 from anygemm.kernels.matmul.dense.streamed import Streamed
@@ -46,6 +47,7 @@ DENSE_KERNELS: dict[str, type[DenseKernel]] = {
     for kernel in (
         DenseDirect,
         DenseMatrix,
+        Pipelined,
         Repacked,
         Split,
         DensePacked,

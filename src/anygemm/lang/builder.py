@@ -15,7 +15,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Generic, TypeVar
 
-from anygemm.lang.ir import Array, BufferSlot, Builtin, MatrixAccess, Op, Program
+from anygemm.lang.ir import NO_WRAP, Array, BufferSlot, Builtin, MatrixAccess, Op, Program
 from anygemm.lang.matrices import Matrix
 from anygemm.lang.types import MatrixType, Type, boolean, u32
 from anygemm.lang.values import Index, Operand, Value, emit, open_blocks, typed
@@ -63,6 +63,18 @@ class Memory:
 
     def __getitem__(self, index: Index) -> Value:
         return Value(emit("load", self._array.element, self._at(index), attr=self._array))
+
+    def at_sum(self, first: Index, *others: Index) -> Value:
+        """The element at the sum of some indices, none of which is negative.
+
+        Given addresses, they are added one by one to a pointer. Only then does NVIDIA's compiler
+        keep the parts that all lanes share, and the constants, out of each lane's arithmetic.
+        """
+        index = self._at(first)
+        for other in others:
+            if isinstance(other, Value) or other:
+                index = emit("add", u32, index, typed(other, u32).op, attr=NO_WRAP)
+        return Value(emit("load", self._array.element, index, attr=self._array))
 
     def __setitem__(self, index: Index, value: Operand) -> None:
         self._write("store", index, value)

@@ -63,6 +63,9 @@ from typing import Any, Literal
 
 from anygemm.lang.types import MatrixType, Type
 
+NO_WRAP = "no wrap"
+"""The attribute of an `add` of u32 whose sum may be taken in more bits."""
+
 Builtin = Literal[
     "invocation", "workgroup_x", "workgroup_y", "workgroup_z", "subgroup", "lane", "subgroup_size"
 ]

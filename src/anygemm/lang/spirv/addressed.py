@@ -1,6 +1,6 @@
 """Programs that find their buffers by addresses in the push constants, with no descriptors."""
 
-from anygemm.lang.ir import Array
+from anygemm.lang.ir import NO_WRAP, Array, Op
 from anygemm.lang.spirv.printer import Printer
 from anygemm.lang.spirv.spec import Capability, Code, MemoryAccess, Storage
 from anygemm.lang.types import u32x2
@@ -21,6 +21,20 @@ class AddressedPrinter(Printer):
         address, buffer = self.value(Code.CompositeConstruct, u32x2, *words), module.new_id()
         self.add(Code.Bitcast, self.arrays[array], buffer, address)
         return self.address(storage, array.element, buffer, module.uint(0), index)
+
+    def _op_load(self, op: Op, index: int) -> int:
+        if op.attr.binding is None:
+            return super()._op_load(op, index)
+        operands = self.memory_operands(op.attr, MemoryAccess.MakePointerVisible)
+        return self.value(Code.Load, op.type, self._pointer(op.attr, op.args[0]), *operands)
+
+    def _pointer(self, array: Array, index: Op) -> int:
+        if (index.name, index.attr) != ("add", NO_WRAP):
+            return self.element(array, self.ids[index])
+        nearer, buffer = self._pointer(array, index.args[0]), self.module.new_id()
+        self.add(Code.Bitcast, self.arrays[array], buffer, nearer)
+        path = buffer, self.module.uint(0), self.ids[index.args[1]]
+        return self.address(Storage.PhysicalStorageBuffer, array.element, *path)
 
     def decorate_buffers(self) -> None:
         """They have no variables."""

@@ -17,11 +17,12 @@ from anygemm.kernels.matmul.dense.depthwise import Depthwise
 from anygemm.kernels.matmul.dense.direct import DenseDirect
 from anygemm.kernels.matmul.dense.matrix import DenseMatrix
 from anygemm.kernels.matmul.dense.packed import DensePacked
+from anygemm.kernels.matmul.dense.pipelined import Pipelined
 from anygemm.kernels.matmul.dense.repacked import Repacked, Split
 from anygemm.kernels.matmul.dense.subgroup16 import Subgroup16
 from anygemm.planner.devices import builds_fragments, has_narrow_subgroups, processors
 from anygemm.planner.family import Choice
-from anygemm.planner.matmul import dense_slicing, dense_streaming
+from anygemm.planner.matmul import dense_pipelining, dense_slicing, dense_streaming
 from anygemm.planner.matmul.costs import Cost, moving, nanoseconds, overlapped, workgroups
 from anygemm.planner.matmul.quantized_rules import by_time, tiles_for
 
@@ -65,7 +66,18 @@ _MATRIX_UNALIGNED: _Costs = {
     (64, 64, 4, 2, 64, 1): Cost(4.96, 5.59, 80, 3),
     (32, 32, 4, 2, 64, 1): Cost(3.49, 2.90, 70, 5),
 }
-# The same, and then `ahead` and `refill`. They are fitted to eight shapes from 512³ to 4096³.
+# The same, and then `ahead` and `early`, fitted to 40 shapes. The largest block's time turns by a
+# tenth on how NVIDIA's compiler orders its loop: time it again after any change to the kernel.
+_PIPELINED: _Costs = {
+    (256, 128, 8, 8, 64, 2, 1, 0): Cost(0.0, 18.51, 170),
+    (128, 128, 4, 4, 64, 2, 2, 0): Cost(2.85, 8.70, 170, 2),
+    (256, 64, 8, 8, 64, 2, 0, 1): Cost(0.0, 10.99, 190),
+    (192, 64, 4, 4, 64, 2, 0, 1): Cost(2.38, 6.62, 170, 2),
+    (128, 64, 4, 4, 64, 2, 0, 1): Cost(2.00, 5.17, 160, 2),
+    (64, 64, 4, 4, 64, 2, 0, 1): Cost(1.03, 4.48, 120, 3),
+}
+_PIPELINED_ONE_STEP: _Costs = {(128, 64, 4, 4, 64, 1): Cost(4.45, 6.63, 60, 4)}
+# As `_DIRECT`, and then `ahead` and `refill`. They are fitted to eight shapes from 512³ to 4096³.
 _REPACKED: _Costs = {
     (256, 128, 8, 8, 64, 2, 4, 0): Cost(0.0, 19.3, 220),
     (192, 96, 4, 4, 64, 2, 2, 1): Cost(12.24, 5.06, 220, 2),
@@ -129,6 +141,8 @@ def _leaders(problem: DenseMatmul, caps: Caps, tiled: list[str]) -> list[str]:
         names.append("streamed")
     if dense_slicing.suits(problem, caps):
         names.append("sliced")
+    if halves and caps.traits.timed and caps.tiles and not dense_pipelining.refusal(problem):
+        names.append("pipelined")
     # Its gain over the other matrix kernels is small, so it counts only where it was timed.
     gains = caps.traits.timed or not halves
     if problem.precision != "f32" and caps.kind != "cpu" and builds_fragments(caps) and gains:
@@ -205,6 +219,12 @@ def _direct(problem: DenseMatmul, caps: Caps) -> dict[Choice, float]:
     return _on_cores(DenseDirect, _DIRECT | large, problem, caps)
 
 
+def _pipelined(problem: DenseMatmul, caps: Caps) -> dict[Choice, float]:
+    shapes = _PIPELINED if problem.w.k > Pipelined.block_k else _PIPELINED_ONE_STEP
+    narrowest = replace(caps, tiles=tuple(tiles_for(caps, 8)[:1]))
+    return _on_cores(Pipelined, shapes, problem, narrowest)
+
+
 def _narrow_shapes(caps: Caps) -> _Costs:
     """At most 16 sums a lane, which Intel's compiler holds. Each borrows its block's costs."""
     assert caps.subgroup_size
@@ -257,6 +277,7 @@ _MODELS: dict[str, Callable[[DenseMatmul, Caps], dict[Choice, float]]] = {
     "direct": _direct,
     "matrix": _matrix,
     "packed": _packed,
+    "pipelined": _pipelined,
     "repacked": partial(_repacked, Repacked, _REPACKED),
     "split": partial(_repacked, Split, _SPLIT),
     "sliced": dense_slicing.timed,

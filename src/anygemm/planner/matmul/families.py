@@ -12,12 +12,13 @@ from anygemm.kernels import CONVOLUTION_KERNELS, DENSE_KERNELS, STORED_KERNELS
 from anygemm.kernels.base import Config
 from anygemm.kernels.matmul.base import Kernel, MatmulConfig, OnMatrixCores
 from anygemm.kernels.matmul.dense.depthwise import Depthwise
+from anygemm.kernels.matmul.dense.pipelined import Pipelined
 from anygemm.kernels.matmul.dense.repacked import Repacked, Split
 from anygemm.kernels.matmul.dense.sliced import Sliced
 from anygemm.kernels.matmul.dense.streamed import Streamed
 from anygemm.kernels.matmul.quantized.one_token import OneToken
 from anygemm.planner.family import Bucket, Choice, Family, Schedule
-from anygemm.planner.matmul import dense_rules, dense_streaming, quantized_rules
+from anygemm.planner.matmul import dense_pipelining, dense_rules, dense_streaming, quantized_rules
 from anygemm.planner.matmul.dense_repacking import RepackingSchedule, slab_as_dense, stored_schedule
 from anygemm.planner.matmul.dense_schedule import (
     LONGEST_SPLIT_SUM,
@@ -134,6 +135,8 @@ class DenseProducts(_Products[DenseMatmul]):
             return PrePassSchedule(op, caps, dtype, lambda bare: self.schedule(bare, caps, choice))
         if isinstance(choice.kernel, Repacked):
             return RepackingSchedule(op, caps, choice)
+        if isinstance(choice.kernel, Pipelined):
+            return dense_pipelining.PipelinedSchedule(op, caps, choice)
         if isinstance(choice.kernel, Streamed) and dense_streaming.turns(op):
             return transposed_schedule(op, caps, choice)
         return DenseSchedule(op, caps, choice)
@@ -143,7 +146,7 @@ class DenseProducts(_Products[DenseMatmul]):
             return why
         if _needs_halves(self.kernels[name]) and (op.x.dtype, op.w.format) != ("f16", "F16"):
             return "it takes only f16 operands"
-        return None
+        return dense_pipelining.refusal(op) if name == Pipelined.name else None
 
     def _layout(self, op: DenseMatmul) -> str:
         return _lie(op.w.at, [axis.w for axis in op.batch])

@@ -8,9 +8,11 @@ from typing import ClassVar
 
 from anygemm.kernels.matmul.base import OnMatrixCores
 from anygemm.kernels.matmul.dense.base import DenseKernel
+from anygemm.kernels.matmul.parts.fragments import Fragments, matrix_types
 from anygemm.kernels.matmul.parts.output import OutputWriter
 from anygemm.kernels.matmul.parts.strips import Strip, StripWriter
 from anygemm.lang import Builder, Index, Matrix, MatrixType, Memory, Value, Var
+from anygemm.lang.tables import weigh_bits
 
 
 @dataclass(frozen=True)
@@ -94,3 +96,34 @@ class Lines:
         at = row * self.stride + k // 8 if self.along_k else row // 8 + k * self.stride
         transposed = self.along_k == (of.use == "b")
         return shared.load_matrix(of, at + start, self.stride, column_major=transposed)
+
+
+@dataclass(frozen=True)
+class ShuffledLines:
+    """w's tile in *groups* of K, of one octet for each lane that shares a token."""
+
+    lines: Lines
+    fragments: Fragments
+
+    def place(self, line: Value, octet: Value) -> Value:
+        lanes = self.fragments.lanes
+        if self.lines.along_k:  # as [group][row][lane], with a row of padding
+            return octet // lanes * ((self.lines.rows + 1) * lanes) + line * lanes + octet % lanes
+        return self.lines.place(self.moved(line), octet)
+
+    def moved(self, line: Index) -> Index:
+        """Where a line of K goes, if w lies along N."""
+        own, group = self.fragments.own_k, 8 * self.fragments.lanes
+        within = [own[i % len(own)] + i // len(own) * self.fragments.tile.k for i in (1, 2, 4)]
+        return line // group * group + weigh_bits(line, within + self.fragments.lane_k)
+
+    def load(self, shared: Memory, start: Index, row: Value, k: int, lane: Value) -> list[Matrix]:
+        """The B fragments of the group from `k`, by step."""
+        lanes, tile = self.fragments.lanes, self.fragments.tile
+        if not self.lines.along_k:
+            steps = range(k, k + 8 * lanes, tile.k)
+            return [self.lines.load(shared, matrix_types(tile)[1], start, row, at) for at in steps]
+        first = row * lanes + start + k // 8 * (self.lines.rows + 1)
+        return self.fragments.b_tiles(
+            lambda _, own, holder: shared[first + own * lanes + holder], [0], 0, lane
+        )

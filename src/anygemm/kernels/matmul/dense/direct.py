@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from anygemm.kernels.matmul.dense.base import Block, DenseOperands
 from anygemm.kernels.matmul.dense.chunks import Chunk
-from anygemm.kernels.matmul.dense.cores import DenseOnCores, Lines
+from anygemm.kernels.matmul.dense.cores import DenseOnCores, Lines, ShuffledLines
 from anygemm.kernels.matmul.dense.prefetch import HeldChunk, Prefetcher
 from anygemm.kernels.matmul.parts.fragments import (
     Fragments,
@@ -38,33 +38,6 @@ from anygemm.lang import (
 from anygemm.lang.tables import weigh_bits
 
 _NEXT_PAIR = (0, 2)  # the step between two lanes that hold four neighbouring sums
-
-
-@dataclass(frozen=True)
-class _ShuffledLines:
-    """w's tile in *groups* of K, of one octet for each lane that shares a token."""
-
-    lines: Lines
-    fragments: Fragments
-
-    def place(self, line: Value, octet: Value) -> Value:
-        lanes, own = self.fragments.lanes, self.fragments.own_k
-        if self.lines.along_k:  # as [group][row][lane], with a row of padding
-            return octet // lanes * ((self.lines.rows + 1) * lanes) + line * lanes + octet % lanes
-        within = [own[i % len(own)] + i // len(own) * self.fragments.tile.k for i in (1, 2, 4)]
-        moved = weigh_bits(line, within + self.fragments.lane_k)
-        return self.lines.place(line // (8 * lanes) * (8 * lanes) + moved, octet)
-
-    def load(self, shared: Memory, start: Index, row: Value, k: int, lane: Value) -> list[Matrix]:
-        """The B fragments of the group from `k`, by step."""
-        lanes, tile = self.fragments.lanes, self.fragments.tile
-        if not self.lines.along_k:
-            steps = range(k, k + 8 * lanes, tile.k)
-            return [self.lines.load(shared, matrix_types(tile)[1], start, row, at) for at in steps]
-        first = row * lanes + start + k // 8 * (self.lines.rows + 1)
-        return self.fragments.b_tiles(
-            lambda _, own, holder: shared[first + own * lanes + holder], [0], 0, lane
-        )
 
 
 @dataclass(frozen=True)
@@ -99,7 +72,7 @@ class DenseDirect(DenseOnCores):
     def trace(self, b: Builder, operands: DenseOperands) -> None:
         block, tile, depth = Block(b, self, operands), self.tile, self.block_k
         fragments, (top, left) = Fragments.of(tile), self.corner(b)
-        lines = _ShuffledLines(Lines(self.block_n, depth, operands.w.along_k), fragments)
+        lines = ShuffledLines(Lines(self.block_n, depth, operands.w.along_k), fragments)
         shared, size = b.shared("w_tiles", u32x4, self.shared_bytes // 16), lines.lines.size
         first_w = Prefetcher(block, block.w, block.first_row, self.block_n, b.invocation)
         tokens = fragments.rows(b.lane, block.first_token + top, self.height // tile.m)
