@@ -26,8 +26,8 @@ from anygemm.planner.choose import plan_choice
 from anygemm.planner.family import Choice
 from anygemm.runtime import discovery, verdicts
 from tests import fused
-from tests.llm.models import write_model
 from tests.dense_oracle import GENERAL
+from tests.llm.models import write_model
 from tests.oracle import Sample, assert_close, check, gaussian, problem_of, simulated
 
 

@@ -22,7 +22,8 @@ def refusal(problem: DenseMatmul) -> str | None:
 class PipelinedSchedule(DenseSchedule):
     def __init__(self, problem: DenseMatmul, caps: Caps, choice: Choice) -> None:
         super().__init__(problem, caps, choice)
-        assert isinstance(kernel := choice.kernel, Pipelined)
+        kernel = choice.kernel
+        assert isinstance(kernel, Pipelined)
         if any(self._chunks(name).loads != "aligned" for name in ("x", "w")):
             raise SizeError(f"{_DEMAND}, and this product is cut between them.")
         if kernel.buffers == 1 and self._split_k > kernel.depth:

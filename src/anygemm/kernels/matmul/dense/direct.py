@@ -14,16 +14,12 @@ from anygemm.kernels.matmul.dense.cores import DenseOnCores, Lines, ShuffledLine
 from anygemm.kernels.matmul.dense.prefetch import HeldChunk, Prefetcher
 from anygemm.kernels.matmul.parts.fragments import (
     Fragments,
-    matrix_types,
     order_refusal,
     zero_accumulators,
 )
 from anygemm.lang import (
     Builder,
-    Index,
     Matrix,
-    Memory,
-    Value,
     Var,
     barrier,
     f16x2,
@@ -35,7 +31,6 @@ from anygemm.lang import (
     u32,
     u32x4,
 )
-from anygemm.lang.tables import weigh_bits
 
 _NEXT_PAIR = (0, 2)  # the step between two lanes that hold four neighbouring sums
 

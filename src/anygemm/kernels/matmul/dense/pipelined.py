@@ -82,6 +82,7 @@ class _Stage:
         self._lines = ShuffledLines(kernel.lines, Fragments.of(kernel.tile))
         self._shared, self._left = shared, kernel.corner(b)[1]
         line, octet = divmod(b.invocation, kernel.block_n // 8)
+        assert isinstance(block.w, DenseReader)
         self._octets = _Octets(block.w, block.first_row + octet * 8, line)
         self._place = self._lines.place(line, octet)
         self._turns = range(0, kernel.block_k, kernel.lines_at_once)
@@ -143,7 +144,6 @@ class _Tokens:
             held.value = it
 
 
-
 @dataclass(frozen=True)
 class Pipelined(DenseOnCores):
     """With one buffer there is no loop, and so half the registers, for a K of one step."""
@@ -198,7 +198,11 @@ class Pipelined(DenseOnCores):
         fragments = Fragments.of(tile)
         if fragments.octets_together > 1 or self.block_k % (8 * fragments.lanes) or tile.m % 8:
             return "lanes do not hold whole octets of a step in this driver's matrices"
-        if lines * self.block_n != 8 * self.invocations or lines & lines - 1 or self.block_k % lines:
+        if (
+            lines * self.block_n != 8 * self.invocations
+            or lines & lines - 1
+            or self.block_k % lines
+        ):
             return "a step of w must be whole loads of a power of two of lines"
         if self.ahead >= len(self._turns):
             return "a step has too few tiles of w to load so many ahead"
