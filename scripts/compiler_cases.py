@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from itertools import product as product_of
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 
 import anygemm as ag
 from anygemm.bench.dry_run import Setup, plan_product
+from anygemm.core.errors import KernelError
 from anygemm.core.op import F32, I8, I32, U8, DType, TensorSpec
 from anygemm.core.ops.attention import (
     Attention,
@@ -62,6 +64,13 @@ def dense(
         np.empty((n, k), dtype).T if transposed else np.empty((k, n), dtype),
     )
     ag.explain(ag.matmul, a, b, device=device, **options)
+
+
+def pipelined(device: ag.Device) -> None:
+    """No rule chooses it off Hopper, and only some element orders allow it."""
+    with suppress(KernelError):
+        for k in (64, 1000):
+            dense(device, "float16", 1000, 1000, k, kernel="pipelined")
 
 
 def convolution(device: ag.Device, dtype: str, groups: int) -> None:
@@ -188,6 +197,7 @@ def cases() -> dict[str, Case]:
     for precision in ("split", "f16"):
         own = partial(dense, dtype="float32", m=4096, n=4096, k=4096, precision=precision)
         found[f"product float32 as {precision}"] = own
+    found["product float16 pipelined"] = pipelined
     found["convolution depthwise"] = partial(convolution, dtype="float32", groups=128)
     for size, format in ((64, "f16"), (128, "f16"), (128, "q8_0"), (256, "f16"), (512, "f16")):
         own = partial(attention, heads=4096 // size, kv_heads=1024 // size, size=size)

@@ -8,7 +8,7 @@ from anygemm.core.errors import KernelError
 from anygemm.kernels.matmul.dense.pipelined import Pipelined
 from anygemm.planner.family import Choice
 from anygemm.planner.matmul import dense_rules
-from tests.dense_oracle import assert_product, guarded, ones, with_limits
+from tests.dense_oracle import assert_product, check, guarded, ones, with_limits
 from tests.oracle import caps_of, gaussian, simulated
 
 DEVICE = "sim:nvidia"
@@ -61,3 +61,12 @@ def test_a_product_that_is_cut_to_fit_bindings():
     a, b = gaussian(96, 256, dtype="f2"), gaussian(256, 32, dtype="f2")
     assert len(ag.explain(a, b, device=device, kernel="pipelined").dispatches) > 2
     assert_product(ag.matmul(a, b, device=device, kernel="pipelined"), a, b)
+
+
+def test_another_order_of_elements():
+    check(
+        "sim:rdna4",
+        gaussian(40, 136, dtype="f2"),
+        gaussian(136, 72, dtype="f2"),
+        kernel="pipelined",
+    )
