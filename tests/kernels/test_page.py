@@ -8,7 +8,7 @@ import pytest
 
 import anygemm as ag
 from anygemm.formats import FORMATS
-from anygemm.kernels import KERNELS
+from anygemm.kernels import KERNELS, STORED_KERNELS
 from anygemm.layouts import LAYOUTS
 from anygemm.planner.matmul.families import QuantizedProducts
 from tests import oracle
@@ -20,7 +20,7 @@ PAGE = (Path(__file__).parents[2] / "docs" / "adding-a-kernel.md").read_text("ut
 def _registered(monkeypatch):
     names = {}
     exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], names)
-    for kernels in (KERNELS, QuantizedProducts.kernels):  # which copied it at import
+    for kernels in (KERNELS, STORED_KERNELS, QuantizedProducts.kernels):  # which copy it at import
         monkeypatch.setitem(kernels, "naive", names["Naive"])
 
 
