@@ -60,6 +60,7 @@ def test_f16_scales_make_a_format_of_gguf(bits):
 @pytest.mark.parametrize(
     ("precision", "kinds", "error"),
     [
+        (None, "op matmul", 1e-5),
         ("split", "op matmul", 1e-5),
         ("f32", "op elementwise matmul", 1e-5),
         ("f16", "op elementwise matmul", 2e-2),

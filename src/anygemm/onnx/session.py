@@ -111,7 +111,7 @@ class InferenceSession(Reopens):
         self._model_path = None if isinstance(source, bytes) else self._source  # optimum reads it
         self._digest = _digest(graph)
         self._forms = {frozenset[str](): _Form.of(graph)}
-        self._graph, self._precision = self._forms[frozenset()].graph, place.precision or "f32"
+        self._graph, self._precision = self._forms[frozenset()].graph, place.precision
         self._loaded = graph if graph.overridable else self._graph
         self._past = GrowingPast(self._graph)
         self._device, self._lock = discovery.device(place.device), threading.Lock()
@@ -143,7 +143,7 @@ class InferenceSession(Reopens):
         return [PROVIDER]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {PROVIDER: {"device": self._device.id, "precision": self._precision}}
+        return {PROVIDER: {"device": self._device.id, "precision": self._precision or "f32"}}
 
     def set_providers(
         self,
@@ -157,7 +157,7 @@ class InferenceSession(Reopens):
             device = discovery.device(place.device)
             calibrate_once(device)
             with self._lock:
-                self._device, self._precision = device, place.precision or "f32"
+                self._device, self._precision = device, place.precision
                 self._workspace = None
 
     def disable_fallback(self) -> None:

@@ -39,7 +39,7 @@ def trace(
     outputs: Sequence[str],
     feeds: Mapping[str, Shape | Array],
     workspace: Workspace,
-    precision: str,
+    precision: str | None,
     padding: Padding | None = None,
 ) -> Traced:
     """`feeds` has the values of the inputs that decide shapes, and the shapes of the others."""
@@ -62,14 +62,14 @@ class _Tracer:
     outputs: Sequence[str]
     feeds: Mapping[str, Shape | Array]
     workspace: Workspace
-    precision: str
+    precision: str | None
     dividends: set[str]
     padding: Padding | None
 
     def stage(self, nodes: list[Node], known: Mapping[str, Array | _Carried], turns: int) -> Stage:
         """Records the nodes, up to the first that needs numbers from the device."""
-        split = self.precision if self.precision == "split" else None
-        g = Builder(self.workspace, self.precision == "f16", split, latest_waves)
+        halved = self.precision == "f16"
+        g = Builder(self.workspace, halved, None if halved else self.precision, latest_waves)
         values = dict[str, Value](self.graph.constants)
         g.input(RUN_NUMBER, (), I32)
         for it in self.graph.inputs:

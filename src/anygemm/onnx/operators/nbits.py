@@ -13,6 +13,7 @@ from anygemm.onnx.graph import Node
 from anygemm.onnx.operators.base import Operator, any_value, one_of
 from anygemm.onnx.operators.products import product
 from anygemm.onnx.operators.shapes import padded
+from anygemm.planner.devices import builds_fragments
 
 _BLOCK = 32
 
@@ -80,9 +81,12 @@ def _product(
     if _is_worth_decoding(g, x.size // weight.shape[1], weight.shape[0]):
         rows = g.embedding(np.arange(weight.shape[0], dtype=I32), weight, g.held(x.dtype, True))
         columns = g.transpose(replace(rows, dtype=x.dtype), [1, 0])
-        if g.held(x.dtype, True) == F32 and not g.precision:  # `packed` gains a tenth by it
+        # Few-bit weights lose nothing that matters to `split`, unless the node insists on f32.
+        splits = builds_fragments(g.caps) and node.get("accuracy_level", 0) != 1
+        precision = g.precision or ("split" if splits else "f32")
+        if g.held(x.dtype, True) == F32 and precision == "f32":  # `packed` gains a tenth by it
             columns = Lazy(columns.shape, x.dtype, Read(g.copy(columns, F32)))
-        return product(g, x, columns, bias)
+        return product(g, x, columns, bias, precision=precision)
     may_round = g.halved or x.dtype == F16 or node.get("accuracy_level", 0) > 1
     return g.linear(x, weight, bias, precision="f16" if may_round else "f32")
 

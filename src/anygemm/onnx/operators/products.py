@@ -23,7 +23,13 @@ def _factor(g: Builder, x: Value) -> tuple[Placed, float]:
 
 
 def product(
-    g: Builder, a: Value, b: Value, c: Value | None = None, alpha: float = 1.0, beta: float = 1.0
+    g: Builder,
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    precision: str | None = None,
 ) -> Value:
     if a.shape[-1] != b.shape[-2:][0] or a.dtype != b.dtype:
         raise ValueError("the types, or the axes that are summed over, differ")
@@ -34,7 +40,9 @@ def product(
     (x, x_scale), (w, w_scale) = _factor(g, a), _factor(g, b)
     bias = None if c is None or not beta else g.place(g.broadcast(c, shape))
     out = Placed.fresh(g.held(a.dtype, narrow=True), shape)
-    step = MatmulStep(out, x, bias, w, alpha * x_scale * w_scale, beta, precision=g.precision)
+    step = MatmulStep(
+        out, x, bias, w, alpha * x_scale * w_scale, beta, precision=precision or g.precision
+    )
     return g.emit(step, a.dtype)
 
 
