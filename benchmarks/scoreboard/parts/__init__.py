@@ -16,18 +16,18 @@ from benchmarks.scoreboard.parts import (
 
 PARTS = {
     part.name: part
-    for it in (
-        model,
-        portable,
-        products,
-        dense,
-        cublas,
-        onnx,
-        host,
-        tensors,
-        speculation,
-        serving,
-        calibration,
+    for part in (
+        *model.PARTS,
+        *portable.PARTS,
+        *model.FAMILY_PARTS,
+        *serving.PARTS,
+        *speculation.PARTS,
+        *products.PARTS,
+        *dense.PARTS,
+        *cublas.PARTS,
+        *onnx.PARTS,
+        *tensors.PARTS,
+        *host.PARTS,
+        *calibration.PARTS,
     )
-    for part in it.PARTS
 }

@@ -111,7 +111,7 @@ def table(readings: Readings) -> str:
 
 def headline(readings: Readings) -> Headline:
     ratios = _ratios(readings)
-    speed = f"{geometric_mean(ratios):.1f}× in the mean, {min(ratios):.1f}× at worst"
+    speed = f"{geometric_mean(ratios):.1f}× in the mean, {min(ratios):.2f}× at worst"
     return Headline("Dense f32 and f16, from dot products to 4096³", speed, CUBLAS)
 
 

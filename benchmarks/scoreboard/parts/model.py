@@ -205,17 +205,23 @@ def table(readings: Readings) -> str:
 
 
 def headline(work: str, beside: str, readings: Readings) -> Headline:
-    ratios = (readings.where(test=it).ratios(OURS, LLAMA) for it in TESTS.split(","))
+    ratios = (readings.where(test=it).ratios(OURS, LLAMA) for it in readings.distinct("test"))
     return Headline(work, ", ".join(f"{it:.1f}×" for (it,) in ratios), beside)
 
 
 WORK = "An 8B model in Q4_K_M: a prompt, generation, 8 sequences, a prompt after 8192 tokens"
+TITLES = {"qwen3-30b-a3b": "Qwen3-30B-A3B", "qwen3.5-9b": "Qwen3.5-9B", "gemma4-e4b": "Gemma 4 E4B"}
+FAMILY_PARTS = tuple(
+    Part(
+        name,
+        partial(measure, name, 3, rates_alone=True),
+        rates_table,
+        partial(headline, f"{it}: a prompt, generation, 8 sequences", "llama.cpp Vulkan"),
+    )
+    for name, it in TITLES.items()
+)
 PARTS = (
     Part(
         "model", partial(measure, "qwen3-8b", 4), table, partial(headline, WORK, "llama.cpp Vulkan")
-    ),
-    *(
-        Part(it, partial(measure, it, 3, rates_alone=True), rates_table)
-        for it in list(random_weights.SHAPES)[1:]
     ),
 )

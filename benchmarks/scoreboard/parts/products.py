@@ -178,7 +178,7 @@ def errors(readings: Readings) -> str:
 
 def headline(readings: Readings) -> Headline:
     ratios, ms = readings.ratios(OURS, LLAMA), readings.distinct("m")
-    work = f"The matrices of three real models, {min(ms)} to {max(ms)} tokens"
+    work = f"Q4_K and Q6_K products of random shapes, {min(ms)} to {max(ms)} tokens"
     speed = f"{geometric_mean(ratios):.1f}× in the mean, and {min(ratios):.1f}× at worst"
     return Headline(work, speed, "llama.cpp Vulkan")
 
@@ -193,7 +193,7 @@ by_format = partial(times_table, "format", "m")
 PARTS = (
     Part("products", partial(measure, K_QUANTS), k_quants_table),
     Part("formats", partial(measure, FORMATS), by_format),
-    Part("matrices", partial(measure, MATRICES), partial(ratios_table, "m"), headline),
-    Part("shapes", partial(measure, SHAPES), partial(ratios_table, "band")),
+    Part("matrices", partial(measure, MATRICES), partial(ratios_table, "m")),
+    Part("shapes", partial(measure, SHAPES), partial(ratios_table, "band"), headline),
     Part("int8", partial(measure, INT8), by_format, environment={"ANYGEMM_DISABLE": "coopmat"}),
 )

@@ -17,7 +17,7 @@ import anygemm as ag
 from benchmarks.clients import Clients, model_file
 from benchmarks.llama_cpp import LLAMA, fair_peer
 from benchmarks.scoreboard import tables
-from benchmarks.scoreboard.part import OURS, Options, Part, Reading, Readings
+from benchmarks.scoreboard.part import OURS, Headline, Options, Part, Reading, Readings
 
 WAIT = {"what": "longest wait"}
 
@@ -101,4 +101,10 @@ def table(readings: Readings) -> str:
     )
 
 
-PARTS = (Part("serving", measure, table),)
+def headline(readings: Readings) -> Headline:
+    work = f"Serving the 8B model: {' and '.join(map(str, readings.distinct('clients')))} clients"
+    speed = ", ".join(f"{it:.1f}×" for it in readings.ratios(OURS, LLAMA))
+    return Headline(work, speed, "llama-server Vulkan")
+
+
+PARTS = (Part("serving", measure, table, headline),)
