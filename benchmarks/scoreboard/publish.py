@@ -8,7 +8,7 @@ The files' parts are merged into it first, except trials. A table goes between t
 
 import argparse
 import re
-import textwrap
+from collections.abc import Iterable
 from pathlib import Path
 
 from benchmarks.scoreboard import board, tables
@@ -16,20 +16,24 @@ from benchmarks.scoreboard.part import OURS, Part, Readings
 from benchmarks.scoreboard.parts import PARTS
 
 BLOCK = re.compile(r"(<!-- scoreboard: (\S+) -->\n).*?(<!-- /scoreboard -->)", re.DOTALL)
-HEADLINE = "headline"
+HEADLINE, VERSIONS = "headline", "versions"
 PAGES = board.ROOT / "README.md", *sorted(board.ROOT.glob("docs/*.md"))
 PLOT = board.ROOT / "docs" / "against-llama-cpp.png"
 
 
 def block(part: Part, readings: Readings, record: board.Record) -> str:
-    setting = f"{record['card']}, driver {record['driver']}, commit {record['commit']}."
-    peers = [f"{it}." for it in dict.fromkeys(record["peers"].values())]
-    return f"{part.table(readings)}\n\n{textwrap.fill(' '.join([setting, *peers]), 110)}"
+    return f"{part.table(readings)}\n\n{record['card']}, commit {record['commit']}."
+
+
+def versions(records: Iterable[board.Record]) -> str:
+    found = {it for own in records for it in (f"Driver: {own['driver']}", *own["peers"].values())}
+    return "\n".join(f"- {it}" for it in sorted(found, key=str.casefold))
 
 
 def blocks(records: dict[str, board.Record]) -> dict[str, str]:
     readings = {name: publishable(name, record) for name, record in records.items()}
     found = {name: block(PARTS[name], readings[name], records[name]) for name in records}
+    found[VERSIONS] = versions(records.values())
     headlines = {
         name: part.headline for name, part in PARTS.items() if part.headline and name in records
     }

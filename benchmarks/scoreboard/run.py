@@ -22,7 +22,7 @@ import anygemm as ag
 from benchmarks.scoreboard import board
 from benchmarks.scoreboard.part import Options, Readings
 from benchmarks.scoreboard.parts import PARTS
-from benchmarks.scoreboard.publish import block
+from benchmarks.scoreboard.publish import block, versions
 
 INPUTS = platformdirs.user_cache_path("anygemm", appauthor=False) / "scoreboard"
 
@@ -100,7 +100,7 @@ def run(name: str, options: Options, commit: str, path: Path) -> bool:
         board.merge(path, {key: record})
     else:
         print("Not stored: pass --json to keep a trial, or a run without a GPU.\n")
-    print(block(PARTS[name], Readings(readings), record))
+    print(block(PARTS[name], Readings(readings), record), versions([record]), sep="\n")
     for left in (it for it in readings if not it.counts):
         print(f"{'Lost in noise' if left.right else 'WRONG'}, and left out: {left}")
     print(f"\n{name} took {time.perf_counter() - start:.0f} s.", flush=True)

@@ -30,7 +30,7 @@ def test_the_docs_agree_with_the_committed_json():
     marked = [name for page in pages for _, name, _ in publish.BLOCK.findall(page)]
     blocks = publish.blocks(board.load(board.COMMITTED))
     assert len(marked) == len(set(marked))
-    assert blocks.keys() <= set(marked) <= {*PARTS, publish.HEADLINE}
+    assert blocks.keys() <= set(marked) <= {*PARTS, publish.HEADLINE, publish.VERSIONS}
     for page in pages:
         assert page == publish.rewritten(page, blocks), "run benchmarks.scoreboard.publish"
 
@@ -40,7 +40,8 @@ def test_a_ratio_is_to_the_peers_fastest_right_variant():
     wrong = product("llama.cpp", 1e-6, error=float("nan"))
     blocks = publish.blocks({"products": record(product(OURS, 20e-6), *theirs, wrong)})
     after = publish.rewritten(BEFORE, blocks)
-    assert "| 1 | 20.0 | 30.0 | 1.50 |" in after and "Card, driver 1, commit abc." in after
+    assert "| 1 | 20.0 | 30.0 | 1.50 |" in after and "Card, commit abc." in after
+    assert blocks[publish.VERSIONS] == "- Driver: 1"
     assert re.fullmatch(r"a\n<!--.*-->\nb\n", after, re.DOTALL) and "old" not in after
     assert publish.rewritten(BEFORE, {}) == BEFORE
 
