@@ -189,3 +189,16 @@ def test_an_f16_result_that_overflows_is_infinite(target):
     w = Sample.encoding(np.repeat([[64], [-64], [1]], 32, axis=1), "F16")
     y = target(full((2, 32), 64, np.float16), w)
     np.testing.assert_array_equal(y, [[np.inf, -np.inf, 2048]] * 2)
+
+
+@pytest.mark.parametrize("format", ["Q4_K", "Q5_K"])
+@pytest.mark.parametrize(("precision", "bound"), [("f16", 3e-3), ("f32", 1e-5)])
+def test_positive_activations_keep_the_documented_limit(format, precision, bound):
+    """An encoder's minimums are large, and their rounding adds up where x has one sign."""
+    sample, x = (
+        Sample(ag.quantize(gaussian(64, 512), format), format),
+        abs(gaussian(8, 512, seed=2)),
+    )
+    y = ag.linear(x, sample.on(oracle.simulated("nvidia")), precision=precision)
+    want = x @ sample.values.T
+    assert np.linalg.norm(y - want) <= bound * np.linalg.norm(want)

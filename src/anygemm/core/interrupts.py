@@ -19,6 +19,7 @@ PROTECTED = (
     "anygemm.llm.network",
     "anygemm.llm.scheduler",
     "anygemm.onnx.session",
+    "anygemm.ops.bands",
     "anygemm.runtime.binder",
     "anygemm.runtime.device",
     "anygemm.runtime.engine",
