@@ -80,6 +80,16 @@ class Form:
     def result_operands(self) -> tuple[str, ...]:
         return ("parts",) if self.split else self.among("y", "sinks", "gate")
 
+    def head_blocks(self, block: int) -> int:
+        """Of so many query heads; none spans two key heads."""
+        return self.kv_heads * -(-self.group // block)
+
+    @property
+    def step_operands(self) -> tuple[str, ...]:
+        """Of a kernel that appends as it attends."""
+        new = self.among("k", "v", "k_norm") if self.appends else ()
+        return *self.attending_operands, *new
+
     @property
     def attending_operands(self) -> tuple[str, ...]:
         keys = ("cache", "page_table") if self.paged else ("k", "v")

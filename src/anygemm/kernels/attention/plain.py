@@ -77,7 +77,7 @@ class AttendKernel:
 
     @property
     def width(self) -> int:
-        return self.form.kv_heads * -(-self.form.group // self.config.block)
+        return self.form.head_blocks(self.config.block)
 
     @property
     def shared_bytes(self) -> int:

@@ -87,12 +87,11 @@ class StepKernel:
 
     @property
     def operands(self) -> tuple[str, ...]:
-        new = self.form.among("k", "v", "k_norm") if self.form.appends else ()
-        return *self.form.attending_operands, *new
+        return self.form.step_operands
 
     @property
     def width(self) -> int:
-        return self.form.kv_heads * -(-self.form.group // self.config.block)
+        return self.form.head_blocks(self.config.block)
 
     @property
     def pitch(self) -> int:
