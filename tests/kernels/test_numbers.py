@@ -191,14 +191,17 @@ def test_an_f16_result_that_overflows_is_infinite(target):
     np.testing.assert_array_equal(y, [[np.inf, -np.inf, 2048]] * 2)
 
 
-@pytest.mark.parametrize("format", ["Q4_K", "Q5_K"])
-@pytest.mark.parametrize(("precision", "bound"), [("f16", 3e-3), ("f32", 1e-5)])
-def test_positive_activations_keep_the_documented_limit(format, precision, bound):
-    """An encoder's minimums are large, and their rounding adds up where x has one sign."""
-    sample, x = (
-        Sample(ag.quantize(gaussian(64, 512), format), format),
-        abs(gaussian(8, 512, seed=2)),
+@pytest.mark.parametrize(
+    ("format", "kernel"),
+    [(it, "few_rows") for it in ("Q4_1", "Q5_1", "Q5_K", "Q4_0", "Q6_K")]
+    + [("Q4_K", it) for it in ("one_pass", "few_rows", "direct")],
+)
+def test_activations_of_one_sign_keep_the_bound(format, kernel):
+    """An encoder's minimums are large, and their rounding would add up over a group."""
+    sample = Sample(ag.quantize(gaussian(64, 512), format), format)
+    x = np.vstack([abs(gaussian(1, 512, seed=2)), full((1, 512), -1, np.float32)])
+    y, want = (
+        ag.linear(x, sample.on(oracle.simulated("nvidia")), kernel=kernel),
+        x @ sample.values.T,
     )
-    y = ag.linear(x, sample.on(oracle.simulated("nvidia")), precision=precision)
-    want = x @ sample.values.T
-    assert np.linalg.norm(y - want) <= bound * np.linalg.norm(want)
+    assert max(np.linalg.norm(y - want, axis=1) / np.linalg.norm(want, axis=1)) <= 1e-3

@@ -39,7 +39,7 @@ class Run:
     keeps_subnormals: bool
     look_up: LookUp  # an entry of the format's codebook
     factor: Value | None = None  # a power of two that multiplies every weight
-    log_shrink: int = 0  # the format's, if the weights are taken as `small_pairs`
+    feeds_cores: bool = False  # NVIDIA's matrix cores, which logic instructions hold up
     words: dict[str, Sequence[Value]] = field(default_factory=dict)
 
     def rescaled(self, value: Value) -> Value:
@@ -106,9 +106,9 @@ class Format(ABC):
 
     @cached_property
     def log_shrink(self) -> int:
-        """That of its `small_pairs`; 0 if it has none, or too few bits to leave them a range."""
+        """That of its `small_pairs`; 0 if it has none."""
         quad = self.blank_quads()[0][0]
-        return quad.log_shrink if isinstance(quad, Codes) and quad.bits >= 4 else 0
+        return quad.log_shrink if isinstance(quad, Codes) else 0
 
     def scales(self, run: Run) -> Sequence[Scale]:
         """The scales of a run's groups, decoded once for all of its octets."""

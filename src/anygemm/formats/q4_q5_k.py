@@ -8,15 +8,7 @@ which bit j of byte i is the fifth bit of weight i of sub-block j.
 from collections.abc import Sequence
 
 from anygemm.formats.base import Field, Quantised, Run
-from anygemm.formats.quads import (
-    NIBBLE_LIFT,
-    Codes,
-    Scale,
-    Shrunk,
-    bit_field,
-    byte_fields,
-    merge_bits,
-)
+from anygemm.formats.quads import Codes, Scale, bit_field, byte_fields, merge_bits
 from anygemm.lang import Value, fma, select, typed, u32
 
 
@@ -37,14 +29,9 @@ class SubBlockNibbles(Quantised):
         self.typical_scales = ((0, 1.2e-3 / 2**bits), (2, 6e-4))
 
     def scales(self, run: Run) -> Sequence[Scale]:
-        if run.log_shrink:
-            shifts = (NIBBLE_LIFT, NIBBLE_LIFT + 4) if self.bits == 4 else (0, 0)
-            gains = [24 - it - run.log_shrink for it in shifts]
-            own = zip(_steps_and_bases(run, gains, -run.log_shrink), shifts, strict=True)
-            return [
-                Shrunk(step, fma(step, 2.0 ** (self.bits - 1 + shift - 24), base))
-                for (step, base), shift in own
-            ]
+        if run.feeds_cores:
+            centre = 2.0 ** (self.bits - 1)
+            return [Scale(step, fma(step, centre, base)) for step, base in _steps_and_bases(run)]
         head, part = run.words["head"], typed(run.part, u32)
         scale_unit, minimum_unit = run.halves(head[0])
         # All four numbers at once, a byte each. Sub-blocks 0 to 3 have a byte to themselves;
@@ -60,7 +47,7 @@ class SubBlockNibbles(Quantised):
         ]
 
     def scales_from_zero(self, run: Run) -> Sequence[Scale]:
-        return [Scale(*it) for it in _steps_and_bases(run, (0, 0), 0)]
+        return [Scale(*it) for it in _steps_and_bases(run)]
 
     def quad(self, run: Run, scales: Sequence[Scale], octet: int, half: int) -> Codes:
         piece, at, upper = octet // 4, (octet & 2) + half, octet % 2
@@ -71,16 +58,15 @@ class SubBlockNibbles(Quantised):
         return Codes(merge_bits(word >> 4 * upper, fifth << 4 - upper), 5, scales[upper])
 
 
-def _steps_and_bases(
-    run: Run, log_steps: Sequence[int], log_base: int
-) -> list[tuple[Value, Value]]:
-    """A run's two, times powers of two, in few logic instructions: those hold up matrix cores."""
+def _steps_and_bases(run: Run) -> list[tuple[Value, Value]]:
+    """A run's two, in few logic instructions."""
     head, part = run.words["head"], typed(run.part, u32)
     scale_unit, minimum_unit = run.halves(head[0])
     # Late runs shift two bits further, and take their low nibbles from the last word.
     half, late = (part & 1) * 16, (part >> 1) * 0x0F0F
     own, nibbles = (word >> half + (part & 2) for word in head[1:3]), (half, half + 4)
     scales, minima = (it ^ (it ^ head[3] >> at) & late for it, at in zip(own, nibbles, strict=True))
-    steps = [bit_field(scales, 6, 8 * i, 0, gain) * scale_unit for i, gain in enumerate(log_steps)]
-    bases = [bit_field(minima, 6, at, 0, log_base) * -minimum_unit for at in (0, 8)]
-    return list(zip(steps, bases, strict=True))
+    return [
+        (bit_field(scales, 6, at) * scale_unit, bit_field(minima, 6, at) * -minimum_unit)
+        for at in (0, 8)
+    ]

@@ -10,7 +10,7 @@ PAIRS = ((0, 2), (1, 3))
 """How a quad's weights pair up as f16: one mask takes bytes 0 and 2 of a word at once."""
 
 EACH_BYTE = 0x01010101
-NIBBLE_LIFT = 2
+_NIBBLE_LIFT = 2
 """How far up `small_pairs` moves nibbles, which gives them the range that codes of 6 bits have."""
 
 
@@ -53,17 +53,12 @@ class Scale:
 
     def times_subnormal(self, codes: Value, shift: int, centre: int, log_shrink: int) -> Value:
         """Weights over 2**`log_shrink`, from codes that lie at bit `shift` of a subnormal f16."""
+        assert self.offset is None
         if (key := -1 - shift) not in self._halves:
-            step, offset = self._shrunk(shift, log_shrink)
-            pair = vector([step, step if offset is None else offset]).to(f16x2)
-            # From the rounded step, whose error so cancels at the centre.
-            zero = typed(-centre * 2.0 ** (shift - 24), f16)
-            self._halves[key] = pair[0], _affine(zero, pair[0], None if offset is None else pair[1])
+            step, _ = self._narrowed(24 - shift - log_shrink)
+            # From the rounded step, so it is exact if the centre is a power of two.
+            self._halves[key] = step, typed(-centre * 2.0 ** (shift - 24), f16) * step
         return _affine(codes, *self._halves[key])
-
-    def _shrunk(self, shift: int, log_shrink: int) -> tuple[Value, Value | None]:
-        offset = None if self.offset is None else self.offset * 2.0**-log_shrink
-        return self.step * 2.0 ** (24 - shift - log_shrink), offset
 
     def magnitude(self, log_steps: int) -> Value:
         """The bits of an f32 that bounds 2**`log_steps` steps from the offset."""
@@ -73,13 +68,6 @@ class Scale:
     def add_steps(self, count: Value, log_gain: int, total: Value) -> Value:
         """`total` + `count` × 2**`log_gain` × step, in f32."""
         return fma(count, self.step * 2.0**log_gain, total)
-
-
-class Shrunk(Scale):
-    """For `small_pairs` alone, from a format that has put in its powers of two at no cost."""
-
-    def _shrunk(self, shift: int, log_shrink: int) -> tuple[Value, Value | None]:
-        return self.step, self.offset
 
 
 def _affine(code: Value, step: Value, offset: Value | None) -> Value:
@@ -206,12 +194,18 @@ class Codes(Scaled):
 
     @property
     def log_shrink(self) -> int:
-        """The least that keeps a step within f16 in `small_pairs`."""
-        return 24 - self._log_steps - NIBBLE_LIFT * (self.bits == 4)
+        """The least that keeps a step within f16 in `small_pairs`; 0 if those do not serve.
+
+        Fewer than 4 bits would be left no range. An offset would have to be that of code 0, which
+        is large, and its rounding adds up over a group where x has one sign.
+        """
+        if self.bits < 4 or self.scale.offset is not None:
+            return 0
+        return 24 - self._log_steps - _NIBBLE_LIFT * (self.bits == 4)
 
     def small_pairs(self) -> list[Value]:
         """`pairs` over 2**`log_shrink`, in one instruction less: a masked code is a subnormal."""
-        lift = NIBBLE_LIFT * (self.bits == 4)
+        lift = _NIBBLE_LIFT * (self.bits == 4)
         mask, shift = ((1 << self.bits) - 1) * 0x10001, self.shift + lift
         return [
             self.scale.times_subnormal(

@@ -83,12 +83,11 @@ class Decoder:
 
     def pairs(self, octet: int) -> list[Value]:
         """An octet as four f16x2."""
+        small = self.run.feeds_cores and self._format.log_shrink
         return [
             pair
             for it in self.quads(octet)
-            for pair in (
-                it.small_pairs() if self.run.log_shrink and isinstance(it, Codes) else it.pairs()
-            )
+            for pair in (it.small_pairs() if small and isinstance(it, Codes) else it.pairs())
         ]
 
 
@@ -109,7 +108,8 @@ class WeightReader:
     ) -> None:
         self.packing, self.format = packing, packing.format
         self.keeps_subnormals = b.program.f16_subnormals
-        self.log_shrink = self.format.log_shrink if small and self.keeps_subnormals else 0
+        self._small = small and self.keeps_subnormals
+        self.log_shrink = self.format.log_shrink if self._small else 0
         self.words = b.buffer("w", u32, writable=writable)
         self.rows, self.blocks = b.param("n"), b.param("blocks")
         self._block_stride, self._tile_stride = b.param("block_stride"), b.param("tile_stride")
@@ -118,7 +118,7 @@ class WeightReader:
 
     def decoder(self, part: Index, factor: Value | None = None) -> Decoder:
         """For a run whose words are yet to be loaded."""
-        run = Run(part, self.keeps_subnormals, self.codebook.entry, factor, self.log_shrink)
+        run = Run(part, self.keeps_subnormals, self.codebook.entry, factor, self._small)
         return Decoder(self.format, run)
 
     def exponent_word(self, row: Value) -> Value:
