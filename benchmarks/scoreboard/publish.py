@@ -10,6 +10,7 @@ import argparse
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from statistics import mode
 
 from benchmarks.scoreboard import board, tables
 from benchmarks.scoreboard.part import OURS, Part, Readings
@@ -21,8 +22,12 @@ PAGES = board.ROOT / "README.md", *sorted(board.ROOT.glob("docs/*.md"))
 PLOT = board.ROOT / "docs" / "against-llama-cpp.png"
 
 
-def block(part: Part, readings: Readings, record: board.Record) -> str:
-    return f"{part.table(readings)}\n\n{record['card']}, commit {record['commit']}."
+def setting(record: board.Record) -> str:
+    return f"{record['card']}, commit {record['commit']}"
+
+
+def block(part: Part, readings: Readings, own: str, usual: str) -> str:
+    return part.table(readings) + (f"\n\n{own}." if own != usual else "")
 
 
 def versions(records: Iterable[board.Record]) -> str:
@@ -32,21 +37,22 @@ def versions(records: Iterable[board.Record]) -> str:
 
 def blocks(records: dict[str, board.Record]) -> dict[str, str]:
     readings = {name: publishable(name, record) for name, record in records.items()}
-    found = {name: block(PARTS[name], readings[name], records[name]) for name in records}
-    found[VERSIONS] = versions(records.values())
+    settings = {name: setting(record) for name, record in records.items()}
+    usual = mode(settings.values())
+    found = {name: block(PARTS[name], readings[name], settings[name], usual) for name in records}
+    found[VERSIONS] = f"- {usual}, unless a table says otherwise\n{versions(records.values())}"
     headlines = {
         name: part.headline for name, part in PARTS.items() if part.headline and name in records
     }
     if headlines:
         rows = [
-            (
-                *headline(readings[name]),
-                tables.error(readings[name].error(OURS)),
-                records[name]["card"],
-            )
+            (*headline(readings[name]), tables.error(readings[name].error(OURS)))
             for name, headline in headlines.items()
         ]
-        found[HEADLINE] = tables.table(["Work", "Speed", "Beside", "Largest error", "Card"], rows)
+        cards = " or ".join(sorted({records[name]["card"] for name in headlines}))
+        found[HEADLINE] = tables.table(
+            ["Work", f"Speed on {cards}", "Beside", "Largest error"], rows
+        )
     return found
 
 

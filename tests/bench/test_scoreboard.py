@@ -40,10 +40,20 @@ def test_a_ratio_is_to_the_peers_fastest_right_variant():
     wrong = product("llama.cpp", 1e-6, error=float("nan"))
     blocks = publish.blocks({"products": record(product(OURS, 20e-6), *theirs, wrong)})
     after = publish.rewritten(BEFORE, blocks)
-    assert "| 1 | 20.0 | 30.0 | 1.50 |" in after and "Card, commit abc." in after
-    assert blocks[publish.VERSIONS] == "- Driver: 1"
+    assert "| 1 | 20.0 | 30.0 | 1.50 |" in after
+    assert (
+        blocks[publish.VERSIONS] == "- Card, commit abc, unless a table says otherwise\n- Driver: 1"
+    )
     assert re.fullmatch(r"a\n<!--.*-->\nb\n", after, re.DOTALL) and "old" not in after
     assert publish.rewritten(BEFORE, {}) == BEFORE
+
+
+def test_a_table_from_another_commit_says_so():
+    usual = record(product(OURS, 1e-6))
+    blocks = publish.blocks(
+        {"products": usual, "formats": usual, "int8": usual | {"commit": "def"}}
+    )
+    assert blocks["int8"].endswith("Card, commit def.") and "commit" not in blocks["formats"]
 
 
 def test_wrong_outputs_and_software_drivers_are_not_published():

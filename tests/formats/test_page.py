@@ -15,7 +15,7 @@ from anygemm.planner import plan
 from tests import oracle
 
 PAGE = (Path(__file__).parents[2] / "docs" / "formats.md").read_text("utf8")
-ROWS = re.findall(r"^\| (\w+) \| ([\d.]+) \| (.+) \| (.+) \| (yes|no) \|$", PAGE, re.MULTILINE)
+ROWS = re.findall(r"^\| (\w+) \| ([\d.]+) \| (\d+) \| ([\d,]*) ?\| (yes)? ?\|$", PAGE, re.MULTILINE)
 TABLE = {name: cells for name, *cells in ROWS}
 
 
@@ -27,18 +27,19 @@ def test_every_format_and_kernel_is_listed():
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_sizes(name):
-    format, (bits, device_bytes, _, _) = FORMATS[name], TABLE[name]
-    codebook = f", and a codebook of {format.codebook_bytes:,}" if format.codebook else ""
+    format, (bits, block, codebook, _) = FORMATS[name], TABLE[name]
     assert float(bits) == 8 * format.block_bytes / format.block
-    assert device_bytes == f"{format.block_bytes} per {format.block}{codebook}"
+    assert int(block) == format.block
+    assert codebook == (f"{format.codebook_bytes:,}" if format.codebook else "")
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_kernels(name):
     caps = oracle.caps_of("sim:nvidia")
+    refused = re.findall(r"\w+", re.search(r"which refuse (.+?)\.", PAGE)[1])
     for kernel, m in product(KERNELS, (1, 16, 512)):
         problem = oracle.problem_of(m, name, 4096, 14336, caps, kernel=kernel, precision="int8")
-        if TABLE[name][2] == "not int8" and kernel.endswith("int8"):
+        if name in refused and kernel.endswith("int8"):
             with pytest.raises(ag.Error, match="not integers"):
                 plan(problem, caps)
         else:

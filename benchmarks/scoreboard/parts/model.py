@@ -175,9 +175,10 @@ class NewPasses:
 
 
 def title(test: Test) -> str:
+    if test.sequences > 1:
+        return f"{test.sequences} sequences"
     work = f"Prompt of {test.tokens}" if test.is_prompt else f"Generating {test.tokens}"
-    each = f" in each of {test.sequences} sequences" if test.sequences > 1 else ""
-    return work + each + (f", after {test.depth}" if test.depth else "")
+    return work + (f", after {test.depth}" if test.depth else "")
 
 
 def rates_table(readings: Readings) -> str:

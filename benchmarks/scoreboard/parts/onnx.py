@@ -188,7 +188,9 @@ def table(readings: Readings) -> str:
         times = (tables.time(own.value(side), 1e-3) for side in sides)
         ratio = tables.ratio(own.ratios(OURS, ORT, NCNN))
         errors = map(tables.error, (own.error(*INTERFACES), own.error(ORT)))
-        rows.append([f"{case['model']}, {case['input']}", case["type"], *times, ratio, *errors])
+        first = case == readings.where(model=case["model"]).cases()[0]
+        model = f"{case['model']}, {case['input']}" if first else ""
+        rows.append([model, case["type"], *times, ratio, *errors])
     return tables.table(["Model", "Type", *sides, "Ratio", "Error", f"{ORT}'s"], rows)
 
 

@@ -42,7 +42,7 @@ def bench(
         typer.Option("--tests", metavar="LIST", help="Time the whole model: all, or pp512,tg128."),
     ] = None,
     profile: Annotated[
-        bool, typer.Option("--profile", help="Time the whole model, and each of its kernels.")
+        bool, typer.Option("--profile", help="Time the whole model, and each of its ops.")
     ] = False,
     inputs: onnx.InputFlag = None,
     dims: onnx.DimFlag = None,
