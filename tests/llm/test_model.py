@@ -2,6 +2,7 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -150,6 +151,18 @@ def test_ctrl_c_leaves_the_cache_honest(load, after, again, call):
     with pytest.raises(KeyboardInterrupt):
         call(model)
     assert answer(model, again, 8) == expected(model, again, 8)
+
+
+def test_ctrl_c_while_an_answer_is_made_prints_nothing(load, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    model, printed = load()[0], []
+    monkeypatch.setattr(sys, "unraisablehook", printed.append)
+    monkeypatch.setattr("anygemm.llm.answers.Answer.__init__", interrupt)
+    with suppress(KeyboardInterrupt):
+        printed.append(model.generate("Q"))
+    assert not printed
 
 
 def test_a_cache_that_cannot_grow(load):

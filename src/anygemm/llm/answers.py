@@ -115,7 +115,8 @@ class Answer(Generator[str, None, None]):
         self._is_closed = self._request.is_cancelled = True
 
     def __del__(self) -> None:
-        self.close()
+        if hasattr(self, "_request"):  # Ctrl-C may have ended `__init__`
+            self.close()
 
     def _piece(self) -> str | None:
         """What the next token or the end adds, or None if neither has come."""
