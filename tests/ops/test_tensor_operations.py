@@ -93,6 +93,13 @@ def test_reductions(device, seed):
             assert_close(getattr(t, name)(**options), expected, None if name == "argmax" else own)
 
 
+@pytest.mark.parametrize("device", ["sim:minimal", "vulkan", "webgpu"])
+def test_a_divisor_may_be_as_large_as_float32_allows(device):
+    a, b = np.float32([[3e38, -1e38, 1e30, 1e-37, np.inf], [3e38, 2e38, -9e37, 1e-37, 3e38]])
+    found = ag.asarray(a, device) / ag.asarray(b, device)
+    np.testing.assert_allclose(found.numpy(), a.astype(float) / b, 1e-6)
+
+
 def test_a_long_row_is_reduced_in_stretches():
     a = np.random.default_rng(0).uniform(0, 4, (2, 70_001)).astype(np.float16)
     a[1, -1] = 5

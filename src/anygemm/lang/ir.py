@@ -8,7 +8,8 @@ Values             arguments           attribute
   const                                a bool, int or finite float; scalar
   param                                index into `Program.params`; u32
   builtin                              a `Builtin`; u32
-  add sub mul div  a, b                scalars or vectors of one type; `div` on floats or u32
+  add sub mul div  a, b                scalars or vectors of one type; `div` on floats or u32;
+                                       a divisor past 2¹²⁶ may act as infinity
   mod              a, b                u32
   min max          a, b
   and or xor       a, b                bitwise on integers, logical on bool

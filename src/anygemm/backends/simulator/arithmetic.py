@@ -101,11 +101,16 @@ def _elementwise(name: str, source: Type, result: Type, halves: Halves) -> Funct
         if result.kind == "bool":
             return lambda *args: wide(*map(halves.widen, args))
         return lambda *args: halves.narrow(wide(*map(halves.widen, args)))
-    if name == "div" and not source.is_float:
-        return np.floor_divide
+    if name == "div":
+        return _times_reciprocal if source.is_float else np.floor_divide
     if name in ("shl", "shr") and source.kind == "i32":
         return lambda a, count: function(a, count.view(np.int32))
     return function
+
+
+def _times_reciprocal(a: Scalars, b: Scalars) -> Scalars:
+    """A GPU divides so, and may flush the reciprocal of a huge divisor."""
+    return np.where(abs(b) > 2.0**126, a * (0 / b), a / b)
 
 
 def _select_vector(

@@ -59,7 +59,8 @@ def _abs(x: Value) -> Value:
 def _divide(a: Value, b: Value) -> Value:
     """Integers round toward zero."""
     if a.type.is_float:
-        return a / b
+        scale = select(abs(b) > 2.0**126, typed(0.25, f32), 1.0)  # else 1 / b may be flushed
+        return a * scale / (b * scale)
     quotient = (_abs(a).bitcast(u32) / maximum(_abs(b).bitcast(u32), 1)).bitcast(i32)
     return select(a ^ b < 0, 0 - quotient, quotient)
 
