@@ -42,9 +42,10 @@ def test_a_prompt_and_then_steps(load, device, architecture):
     network, reference = load(device, architecture)
     ids = tokens(23)
     want = reference.logits(ids)
-    assert worst_error(network.logits(ids[:21]), want[:21]) < BOUND
+    bound = 5e-2 if network.precision == "int8" else BOUND  # some GPUs' default
+    assert worst_error(network.logits(ids[:21]), want[:21]) < bound
     for at in (21, 22):
-        assert worst_error(network.step([ids[at]], [0], [at]), want[at, None]) < BOUND
+        assert worst_error(network.step([ids[at]], [0], [at]), want[at, None]) < bound
     if device.startswith("sim"):
         for shader in set(shaders_of(network)):
             validate(shader.program())

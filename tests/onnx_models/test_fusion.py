@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import anygemm as ag
 from anygemm.core.views import View
 from anygemm.graph.waves import latest_waves
 from anygemm.onnx import InferenceSession
@@ -31,7 +32,10 @@ def test_a_detector_agrees(device, precision, shape):
 
 def test_an_encoder_needs_no_pass_for_single_elements():
     kinds = agrees(encoder(), tokens(2, 8), "vulkan")
-    assert kinds == ["gather", *["matmul"] * 4, "rows", "matmul", "matmul", "rows"]
+    attention = ["matmul", "rows", "matmul"]
+    if ag.device("vulkan").kind != "cpu":
+        attention = ["elementwise", "attention"]  # the first makes its mask
+    assert kinds == ["gather", *["matmul"] * 3, *attention, "matmul", "rows"]
 
 
 def test_splits_and_concatenations_are_views():

@@ -36,7 +36,10 @@ def test_products(device):
     with t.device.record() as step:
         y = ag.linear(t * 2.0**40, w, out=ag.empty((4, 5, 2), BF16, device).T)  # far beyond f16
     step.run()
-    assert_close(y * 2.0**-40, exact, BF16)
+    error = (y * 2.0**-40).numpy().astype(float) - exact  # a GPU may multiply in f16
+    assert (
+        abs(error) <= 2.0**-8 * abs(exact) + 1e-3 * np.linalg.norm(exact, axis=-1)[..., None]
+    ).all()
     out = np.empty(exact.shape, BF16)
     for found in (ag.matmul(a, b, device=device), ag.linear(a, w), ag.matmul(t, u, out=out)):
         assert type(found) is np.ndarray
