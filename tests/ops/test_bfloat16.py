@@ -41,7 +41,8 @@ def test_products(device):
         abs(error) <= 2.0**-8 * abs(exact) + 1e-3 * np.linalg.norm(exact, axis=-1)[..., None]
     ).all()
     out = np.empty(exact.shape, BF16)
-    for found in (ag.matmul(a, b, device=device), ag.linear(a, w), ag.matmul(t, u, out=out)):
+    by_weight = ag.linear(a, w, precision="f32")
+    for found in (ag.matmul(a, b, device=device), by_weight, ag.matmul(t, u, out=out)):
         assert type(found) is np.ndarray
         assert_close(ag.asarray(found, device), exact, BF16 if found is out else np.float32)
 

@@ -26,9 +26,10 @@ def _of_floats(formula: Callable[..., Formula], **defaults: float) -> Operator:
 
 
 def _cosh(x: Formula) -> Formula:
-    """exp(|x|) itself would overflow first."""
-    root = (0.5 * abs(x)).call("exp")
-    return 0.5 * root * root + 0.5 * (-abs(x)).call("exp")
+    """exp(|x|) overflows first, and so may any product, whose factors WebGPU can reorder."""
+    size = abs(x)
+    half = (0.5 * size.call("exp")).where(size < 64, (size - math.log(2)).call("exp"))
+    return half + 0.5 * (-size).call("exp")
 
 
 def _sinh(x: Formula) -> Formula:
