@@ -26,7 +26,8 @@ def setting(record: board.Record) -> str:
     return f"{record['card']}, commit {record['commit']}"
 
 
-def block(part: Part, readings: Readings, own: str, usual: str) -> str:
+def block(part: Part, readings: Readings, record: board.Record, usual: str = "") -> str:
+    own = setting(record)
     return part.table(readings) + (f"\n\n{own}." if own != usual else "")
 
 
@@ -37,9 +38,8 @@ def versions(records: Iterable[board.Record]) -> str:
 
 def blocks(records: dict[str, board.Record]) -> dict[str, str]:
     readings = {name: publishable(name, record) for name, record in records.items()}
-    settings = {name: setting(record) for name, record in records.items()}
-    usual = mode(settings.values())
-    found = {name: block(PARTS[name], readings[name], settings[name], usual) for name in records}
+    usual = mode(map(setting, records.values()))
+    found = {name: block(PARTS[name], readings[name], records[name], usual) for name in records}
     found[VERSIONS] = f"- {usual}, unless a table says otherwise\n{versions(records.values())}"
     headlines = {
         name: part.headline for name, part in PARTS.items() if part.headline and name in records
