@@ -71,7 +71,8 @@ def test_staged_on_vulkan(grid, block_k, padding, buffers, format):
     with_formats(PROBED, ["direct", "few_rows", "one_pass"], (0, 1, 2, 3, 4, 8)),
 )
 def test_prefetch_depths(device, kernel, ahead, format, layout):
-    choice = configured(kernel, device, ahead=ahead, subgroups=2, block_n=32)
+    of_x = {"x_ahead": 8 - ahead} if kernel == "few_rows" else {}
+    choice = configured(kernel, device, ahead=ahead, subgroups=2, block_n=32, **of_x)
     run(device, choice, format, layout)
 
 
@@ -110,6 +111,7 @@ def test_few_rows_in_groups(device, shape, splits, format, layout):
     fields = dict(zip(("block_m", "block_n", "subgroups", "row_groups"), shape, strict=True))
     if device == "sim:rdna3" and shape[2] > 8:
         fields["subgroups"] = 8
+    fields["x_ahead"] = 2 * (splits - 1)
     run(device, configured("few_rows", device, splits, **fields), format, layout)
 
 

@@ -6,13 +6,26 @@ A round passes through shared memory as [group along K][token][row], where the g
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import reduce
 
 from anygemm.core.caps import MatrixTile
 from anygemm.kernels.matmul.parts.output import OutputWriter
 from anygemm.kernels.matmul.parts.prepared import PreparedReader
-from anygemm.kernels.matmul.parts.scaling import unscale_apart
+from anygemm.kernels.matmul.parts.scaling import shrink, unscale_apart
 from anygemm.kernels.matmul.parts.weights import WeightReader
-from anygemm.lang import Builder, Index, Matrix, Memory, Value, Var, barrier, f32x4, minimum, when
+from anygemm.lang import (
+    Builder,
+    Index,
+    Matrix,
+    Memory,
+    Value,
+    Var,
+    barrier,
+    f32x4,
+    fma,
+    minimum,
+    when,
+)
 
 
 @dataclass(frozen=True)
@@ -40,7 +53,7 @@ class Rounds:
 
 @dataclass(frozen=True)
 class BlockWriter:
-    """`shared` is of u32x4, and may hold anything until now."""
+    """`shared` is of u32x4; if it `is_in_use`, others may still be reading it."""
 
     b: Builder
     rounds: Rounds
@@ -48,6 +61,7 @@ class BlockWriter:
     w: WeightReader
     x: PreparedReader
     y: OutputWriter
+    is_in_use: bool = False
 
     def write(
         self, accumulators: Sequence[Sequence[Var[Matrix]]], top: Value, part: Index = 0
@@ -59,7 +73,13 @@ class BlockWriter:
         quads = {id(quad): quad for _, quad in places}
         words = {key: self.w.exponent_word(first_row + it * 4) for key, it in quads.items()}
         corner = part * (rounds.tokens * line) + top // 4
-        for first in range(0, rounds.block_m, rounds.tokens):
+        firsts = range(0, rounds.block_m, rounds.tokens)
+        # Every load is on its way before the barriers.
+        exponents = [
+            [self.x.exponents(self.x.first_token + first + down) for down, _ in places]
+            for first in firsts
+        ]
+        for first, of_tokens in zip(firsts, exponents, strict=True):
             count = min(rounds.tokens, rounds.block_m - first)
             whole, rest = divmod(count * (line - 1), b.program.invocations)
             own = places[: whole + bool(rest)]
@@ -70,10 +90,9 @@ class BlockWriter:
                 (self.x.first_token + first + it, first_row + q * 4)
                 for it, (_, q) in zip(lines, own, strict=True)
             ]
-            # Every load is on its way before the barriers.
-            exponents = [[self.x.exponent(token, it) for it in groups] for token, _ in targets]
             residuals = [self.y.fetch_four_residuals(*it) for it in targets[:whole]] + [None]
-            barrier()
+            if first or self.is_in_use:
+                barrier()
             for i, row in enumerate(accumulators):
                 for j, total in enumerate(row[first // tile.n : (first + count) // tile.n]):
                     at = corner + (j * tile.n * line + i * tile.m // 4)
@@ -85,7 +104,7 @@ class BlockWriter:
             ]
             for i, (down, quad) in enumerate(own):
                 with nullcontext() if i < whole else when(down < count):
-                    totals = self._totals(fours[i], words[id(quad)], exponents[i])
+                    totals = self._totals(fours[i], words[id(quad)], of_tokens[i])
                     self.y.write_four(*targets[i], totals, residuals[i])
 
     def _places(self) -> list[tuple[Value, Value]]:
@@ -98,12 +117,13 @@ class BlockWriter:
         return [(down + it // quads, quad) for it in firsts]
 
     def _totals(self, fours: list[Value], of_rows: Value, of_parts: list[Value]) -> list[Value]:
-        totals = []
-        for i in range(4):
-            of_row = (of_rows >> 8 * i & 0xFF) - self.w.log_shrink
-            first, *rest = (
-                unscale_apart(four.bitcast(f32x4)[i], of_row, of_part)
-                for four, of_part in zip(fours, of_parts, strict=True)
-            )
-            totals.append(sum(rest, first))
-        return totals
+        """The parts are brought to the least of their exponents, and then unscaled once."""
+        least, (total, *rest) = reduce(minimum, of_parts), (it.bitcast(f32x4) for it in fours)
+        if rest:
+            total *= shrink(of_parts[0], least)
+        for four, of_part in zip(rest, of_parts[1:], strict=True):
+            total = fma(four, shrink(of_part, least), total)
+        return [
+            unscale_apart(total[i], (of_rows >> 8 * i & 0xFF) - self.w.log_shrink, least)
+            for i in range(4)
+        ]

@@ -36,7 +36,7 @@ def zero_accumulators(
     return [[Var(zero) for _ in range(token_tiles)] for _ in range(row_tiles)]
 
 
-def _along(order: ElementOrder, axis: int, lane: Value) -> Index:
+def _along(order: ElementOrder, axis: int, lane: Index) -> Index:
     return weigh_bits(lane, [step[axis] for step in order.lane_bits])
 
 
@@ -105,9 +105,17 @@ class Fragments:
     def lane_in_row(self, lane: Value) -> Index:
         return weigh_bits(lane, [self._holder(k) for _, k in self.orders.a.lane_bits])
 
-    def lane_in_column(self, lane: Value) -> Index:
+    def lane_in_column(self, lane: Index) -> Index:
         """The lane of a row of A whose k this lane holds in B."""
         return weigh_bits(lane, [self._holder(k) for k, _ in self.orders.b.lane_bits])
+
+    def first_column(self, lane: Index) -> Index:
+        return _along(self.orders.b, 1, lane)
+
+    def own_columns(self, count: int) -> list[int]:
+        """Which of so many columns of B a lane holds, counted from its first."""
+        own = sorted({column for _, column in self.orders.b.elements})
+        return [first + it for first in range(0, count, self.tile.n) for it in own]
 
     def rows(self, lane: Value, first_row: Value, row_tiles: int) -> list[Row]:
         """The rows that a lane decodes, in the order `multiply` takes their decoders."""
@@ -121,7 +129,7 @@ class Fragments:
         decoders: Sequence[Decoder],
         x: OctetSource,
         octets: Sequence[int],
-        lane: Value,
+        lane: Index,
     ) -> None:
         """Add these octets of every row's run, times x, to sums[row tile][token tile]."""
         together = self.octets_together
@@ -165,11 +173,11 @@ class Fragments:
         ]
 
     def b_tiles(
-        self, x: OctetSource, octets: Sequence[int], first_token: int, lane: Value
+        self, x: OctetSource, octets: Sequence[int], first_token: int, lane: Index
     ) -> list[Matrix]:
         """B fragments by step."""
         order, b_type = self.orders.b, matrix_types(self.tile)[1]
-        lane_token, holder = _along(order, 1, lane) + first_token, self.lane_in_column(lane)
+        lane_token, holder = self.first_column(lane) + first_token, self.lane_in_column(lane)
         values = {
             token: [
                 half

@@ -106,6 +106,16 @@ class PreparedReader:
         return item + (self.token_at(token) - token) * self.order.lanes
 
     def exponent(self, token: Value, part: Index = 0) -> Value:
+        first = self._first_exponent(token)
+        return self.octets.view(u32)[self._exponents_at + (first + part)]
+
+    def exponents(self, token: Value) -> list[Value]:
+        """Those of every part."""
+        first, parts = self._exponents_at + self._first_exponent(token), self.order.parts
+        if parts % 4:
+            return [self.octets.view(u32)[first + it] for it in range(parts)]
+        return [word for it in range(parts // 4) for word in self.octets[(first >> 2) + it]]
+
+    def _first_exponent(self, token: Value) -> Value:
         token = minimum(token, self.last_token)
-        at = (self._source(token) if self._source else token) * self.order.parts + part
-        return self.octets.view(u32)[self._exponents_at + at]
+        return (self._source(token) if self._source else token) * self.order.parts

@@ -80,4 +80,5 @@ class Direct(MatrixKernel):
                 k_tile.fetch(octets)
                 fragments.multiply(accumulators, k_tile.decoders, tokens.read, octets, lane)
 
-        BlockWriter(b, self._rounds, shared, w, x, y).write(accumulators, b.subgroup * own_rows)
+        writer = BlockWriter(b, self._rounds, shared, w, x, y, is_in_use=True)
+        writer.write(accumulators, b.subgroup * own_rows)

@@ -13,7 +13,6 @@ from anygemm.kernels.matmul.base import MOST_JOINED, PREFETCH, MatrixKernel, Ope
 from anygemm.kernels.matmul.parts.blocks import BlockWriter, Rounds
 from anygemm.kernels.matmul.parts.fragments import (
     Fragments,
-    OctetSource,
     lies_by_fours,
     order_refusal,
     zero_accumulators,
@@ -21,11 +20,11 @@ from anygemm.kernels.matmul.parts.fragments import (
 from anygemm.kernels.matmul.parts.output import OutputWriter
 from anygemm.kernels.matmul.parts.prepared import PreparedOrder, PreparedReader
 from anygemm.kernels.matmul.parts.scaling import unscale_apart
+from anygemm.kernels.matmul.parts.staging import TokenStream
 from anygemm.kernels.matmul.parts.weights import KRange, WeightReader, WeightStream
-from anygemm.lang import Builder, Value, barrier, f32, loop, minimum, typed, u32, u32x4, when
+from anygemm.lang import Builder, barrier, f32, loop, u32x4, when
 
 _ONE_ROUND_BYTES = 36 << 10  # above this the sums meet one tile of tokens at a time
-_SCRATCH_VECTORS = (1 << 26) - 1  # a mask that tells the driver that no offset wraps
 _MOST_NARROW = 16  # tokens; larger blocks are mostly full, and have many sums to write
 
 
@@ -33,9 +32,10 @@ _MOST_NARROW = 16  # tokens; larger blocks are mostly full, and have many sums t
 class FewRows(MatrixKernel):
     name = "few_rows"
     use = "feeds the matrix cores with nothing staged, for few tokens or few rows"
-    ranges: ClassVar = {"ahead": PREFETCH}
+    ranges: ClassVar = {"ahead": PREFETCH, "x_ahead": PREFETCH}
     ahead: int = 0  # octets of prefetch for the weights
     row_groups: int = 1  # sets of subgroups, each with its share of the rows
+    x_ahead: int = 0  # octets of x that are loaded during the K tile before theirs
 
     @property
     def k_groups(self) -> int:
@@ -94,13 +94,13 @@ class FewRows(MatrixKernel):
         rows, side = fragments.rows(lane, first_row + top, row_tiles), fragments.lane_in_row(lane)
         stream = WeightStream(w, rows, self.lanes, side, k_tiles, prefetch=self.ahead, rescale=True)
         accumulators = zero_accumulators(self.tile, row_tiles, self.block_m // self.tile.n)
-        last_token = x.last_token - x.first_token  # absent tokens repeat it, which saves traffic
         is_wide, origin = self.block_m > _MOST_NARROW, (x.first_token, first_row)
         residual = None if is_wide else y.fetch_residual(*origin, self._round_tokens, self.block_n)
+        tokens = TokenStream(x, fragments, lane, k_tiles, self.x_ahead, clamps=not is_wide)
         with stream.each_k_tile() as k_tile:
-            tokens = _source(x, k_tile.index, None if is_wide else last_token)
             k_tile.fetch_all()
-            fragments.multiply(accumulators, k_tile.decoders, tokens, octets, lane)
+            fragments.multiply(accumulators, k_tile.decoders, tokens.source(k_tile), octets, 0)
+            tokens.prefetch(k_tile)
 
         part = k_tiles.first % self.k_groups
         if is_wide:
@@ -136,15 +136,3 @@ class FewRows(MatrixKernel):
                 others = (partial[place + group * size] for group in range(1, self.k_groups))
                 where = x.first_token + first + line, first_row + column
                 y.write(*where, sum(others, partial[place]), None if first else residual)
-
-
-def _source(x: PreparedReader, k_tile: Value, last_token: Value | None) -> OctetSource:
-    start, within = x.k_tile_start(k_tile), x.order.within_k_tile
-    if last_token is None:
-        start &= _SCRATCH_VECTORS
-        return lambda octet, token, lane: x.octets[
-            start + within(octet, x.token_at(typed(token, u32)), lane)
-        ]
-    return lambda octet, token, lane: x.octets[
-        start + within(octet, x.token_at(minimum(last_token, token)), lane)
-    ]
