@@ -209,7 +209,8 @@ def test_a_prologue_and_a_residual_cost_no_dispatch(prologue):
 @pytest.mark.parametrize("device", ["sim:nvidia", "sim:rdna3"])
 @pytest.mark.parametrize(("tokens", "format"), [(1, "Q8_0"), (2, "Q6_K"), (8, "Q4_0")])
 def test_one_pass_counts_each_square_once(device, tokens, format):
-    choice = configured("one_pass", device, block_m=tokens, block_n=32, subgroups=4, row_groups=2)
+    fields = {"block_n": 32, "subgroups": 4, "row_groups": 2, "ahead": 8 * (tokens < 8)}
+    choice = configured("one_pass", device, block_m=tokens, **fields)
     check(device, choice, "norm", "y", m=tokens + 1, k=oracle.ragged_k(format), format=format)
 
 

@@ -193,8 +193,8 @@ def test_an_f16_result_that_overflows_is_infinite(target):
 
 @pytest.mark.parametrize(
     ("format", "kernel"),
-    [(it, "few_rows") for it in ("Q4_1", "Q5_1", "Q5_K", "Q4_0", "Q6_K")]
-    + [("Q4_K", it) for it in ("one_pass", "few_rows", "direct")],
+    [(it, "one_pass") for it in ("Q4_1", "Q5_1", "Q4_K", "Q5_K", "Q6_K")]
+    + [("Q4_K", "few_rows"), ("Q5_K", "few_rows"), ("Q4_K", "direct")],
 )
 def test_activations_of_one_sign_keep_the_bound(format, kernel):
     """An encoder's minimums are large, and their rounding would add up over a group."""
@@ -205,3 +205,8 @@ def test_activations_of_one_sign_keep_the_bound(format, kernel):
         x @ sample.values.T,
     )
     assert max(np.linalg.norm(y - want, axis=1) / np.linalg.norm(want, axis=1)) <= 1e-3
+
+
+def test_a_group_of_the_largest_activations_does_not_overflow():
+    sample = Sample(ag.quantize(gaussian(16, 256) * 1e-3, "Q4_K"), "Q4_K")
+    oracle.check(full((1, 256), 3e38, np.float32), sample, "sim:nvidia", "one_pass")

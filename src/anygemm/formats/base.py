@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygemm.formats.codebooks import Codebook, LookUp
-from anygemm.formats.quads import Codes, Quad, Scale
+from anygemm.formats.quads import Codes, Quad, Scale, Scaled
 from anygemm.lang import Builder, Index, Value, typed, u32
 from anygemm.lang.halves import widen
 
@@ -106,9 +106,14 @@ class Format(ABC):
 
     @cached_property
     def log_shrink(self) -> int:
-        """That of its `small_pairs`; 0 if it has none."""
+        """That of its `small_pairs`; 0 if it has none, or too few bits to leave them a range."""
         quad = self.blank_quads()[0][0]
-        return quad.log_shrink if isinstance(quad, Codes) else 0
+        return quad.log_shrink if isinstance(quad, Codes) and quad.bits >= 4 else 0
+
+    @cached_property
+    def has_offsets(self) -> bool:
+        quad = self.blank_quads()[0][0]
+        return isinstance(quad, Scaled) and quad.scale.offset is not None
 
     def scales(self, run: Run) -> Sequence[Scale]:
         """The scales of a run's groups, decoded once for all of its octets."""

@@ -52,10 +52,13 @@ class Scale:
         return pair[0], None if self.offset is None else pair[1]
 
     def times_subnormal(self, codes: Value, shift: int, centre: int, log_shrink: int) -> Value:
-        """Weights over 2**`log_shrink`, from codes that lie at bit `shift` of a subnormal f16."""
-        assert self.offset is None
+        """Centred codes × step / 2**`log_shrink`, from codes at bit `shift` of a subnormal f16.
+
+        The offset is left out: it would be rounded together with the large weight of code 0, and
+        that error adds up over a group where x has one sign.
+        """
         if (key := -1 - shift) not in self._halves:
-            step, _ = self._narrowed(24 - shift - log_shrink)
+            step = vector([self.step * 2.0 ** (24 - shift - log_shrink)] * 2).to(f16x2)[0]
             # From the rounded step, so it is exact if the centre is a power of two.
             self._halves[key] = step, typed(-centre * 2.0 ** (shift - 24), f16) * step
         return _affine(codes, *self._halves[key])
@@ -194,17 +197,11 @@ class Codes(Scaled):
 
     @property
     def log_shrink(self) -> int:
-        """The least that keeps a step within f16 in `small_pairs`; 0 if those do not serve.
-
-        Fewer than 4 bits would be left no range. An offset would have to be that of code 0, which
-        is large, and its rounding adds up over a group where x has one sign.
-        """
-        if self.bits < 4 or self.scale.offset is not None:
-            return 0
+        """The least that keeps a step within f16 in `small_pairs`."""
         return 24 - self._log_steps - _NIBBLE_LIFT * (self.bits == 4)
 
     def small_pairs(self) -> list[Value]:
-        """`pairs` over 2**`log_shrink`, in one instruction less: a masked code is a subnormal."""
+        """`pairs` less any offset, over 2**`log_shrink`, in one instruction less."""
         lift = _NIBBLE_LIFT * (self.bits == 4)
         mask, shift = ((1 << self.bits) - 1) * 0x10001, self.shift + lift
         return [

@@ -4,7 +4,6 @@ Thresholds come from an H100 or H200, unless they say otherwise.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 
@@ -225,11 +224,8 @@ def _on_fragments(name: str, problem: QuantizedMatmul, caps: Caps) -> dict[Choic
     # Half a tile repeats a prologue twice as often, and crowds out the products that run abreast.
     halves = not problem.prologue and decodes_on_matrices(caps)
     costs = {it: cost for it, cost in costs.items() if halves or it.block_n > 8}
-    if problem.prologue:  # with the registers of `together` too, fewer workgroups are resident
-        costs = {
-            replace(it, together=0) if isinstance(it, OnePass) else it: cost
-            for it, cost in costs.items()
-        }
+    if problem.prologue and name == OnePass.name:  # so does a whole K tile ahead, in twice the code
+        costs = {it: cost for it, cost in costs.items() if it.ahead < 8 or it.block_m > 2}
     return by_time(
         {
             Choice(kernel, splits): time
@@ -242,22 +238,25 @@ def _on_fragments(name: str, problem: QuantizedMatmul, caps: Caps) -> dict[Choic
 def takes_one_token(problem: QuantizedMatmul, caps: Caps) -> bool:
     """Converting x ahead takes a microsecond, which it needs many rows and items to earn back."""
     w, count = problem.w, processors(caps)
-    is_large = w.n > 32 * count and w.n * w.k >= count << 18 and _fetches_early(problem)
+    is_large = w.n > 32 * count and w.n * w.k >= count << (16 if w.n > 64 * count else 18)
+    if _has_large_runs(problem) and w.k <= _HELD_K[0]:
+        is_large &= w.n <= 24 * 16 * count  # in several rounds, such workgroups wait for each other
     return problem.m == 1 and is_large and w.k <= _HELD_K[-1] and decodes_on_matrices(caps)
 
 
-def _fetches_early(problem: QuantizedMatmul) -> bool:
-    """With a short x, two workgroups of `one_token` are resident unless they hold large runs."""
+def _has_large_runs(problem: QuantizedMatmul) -> bool:
     format = FORMATS[problem.w.format]
-    return problem.w.k > _HELD_K[0] or 8 * format.block_bytes < 5 * format.block
+    return 8 * format.block_bytes >= 5 * format.block
 
 
 def _one_token(problem: QuantizedMatmul, caps: Caps) -> Iterator[Choice]:
+    """With a short x, two workgroups are resident, or a larger one if they hold large runs."""
     assert caps.subgroup_size
     block_k = next((it for it in _HELD_K if it >= problem.w.k), _HELD_K[-1])
-    resident, early = 2 if block_k == _HELD_K[0] else 1, _fetches_early(problem)
-    for subgroups in (16, 8):
-        sizes = caps.subgroup_size, subgroups, block_k, resident * processors(caps), int(early)
+    is_short, is_single = block_k == _HELD_K[0], _has_large_runs(problem)
+    for subgroups in (24, 16, 8) if is_short and is_single else (16, 8):
+        at_once = (2 if is_short and not is_single else 1) * processors(caps)
+        sizes = caps.subgroup_size, subgroups, block_k, at_once
         yield Choice(OneToken(1, 16, tiles_for(caps, 8)[0], *sizes))
 
 

@@ -7,7 +7,7 @@ Kernels loop over K tiles, and unroll over the octets of a run.
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, reduce
-from itertools import pairwise
+from itertools import islice, pairwise
 from operator import and_
 from typing import NamedTuple
 
@@ -15,9 +15,21 @@ from anygemm.formats.base import Field, Format, Run
 from anygemm.formats.quads import Codes, Quad, Scale
 from anygemm.kernels.matmul.parts.codebook import CodebookReader
 from anygemm.kernels.matmul.parts.scaling import factor_of
-from anygemm.lang import Builder, Index, Type, Value, Var, loop, minimum, opaque, select, u32
+from anygemm.lang import (
+    Builder,
+    Index,
+    Memory,
+    Type,
+    Value,
+    Var,
+    loop,
+    minimum,
+    opaque,
+    select,
+    u32,
+)
 from anygemm.lang.tables import lookup
-from anygemm.layouts import Packing
+from anygemm.layouts import Packing, Placement
 
 
 def k_tile_count(format: Format, k: int, lanes: int) -> int:
@@ -71,8 +83,8 @@ class RunPlace(NamedTuple):
 class Decoder:
     """One run of one row. Its scales are decoded once, on first use."""
 
-    def __init__(self, format: Format, run: Run) -> None:
-        self._format, self.run = format, run
+    def __init__(self, format: Format, run: Run, small: bool = False) -> None:
+        self._format, self.run, self._small = format, run, small
 
     @cached_property
     def _scales(self) -> Sequence[Scale]:
@@ -81,20 +93,26 @@ class Decoder:
     def quads(self, octet: int) -> list[Quad]:
         return [self._format.quad(self.run, self._scales, octet, half) for half in range(2)]
 
+    def offset(self, octet: int) -> Value:
+        """That of an octet's group."""
+        quad = self.quads(octet)[0]
+        assert isinstance(quad, Codes) and quad.scale.offset is not None
+        return quad.scale.offset
+
     def pairs(self, octet: int) -> list[Value]:
         """An octet as four f16x2."""
-        small = self.run.feeds_cores and self._format.log_shrink
         return [
             pair
             for it in self.quads(octet)
-            for pair in (it.small_pairs() if small and isinstance(it, Codes) else it.pairs())
+            for pair in (it.small_pairs() if self._small and isinstance(it, Codes) else it.pairs())
         ]
 
 
 class WeightReader:
     """The buffer `w`. Tiles past either end read as the last, so nothing needs a branch.
 
-    With `small`, weights come as `small_pairs` if they can, and `exponent` allows for that.
+    With `small`, weights come as `small_pairs` if they can, and `exponent` allows for that. Those
+    leave out offsets, so a format that has any needs a kernel that `adds_offsets` itself.
     """
 
     def __init__(
@@ -105,11 +123,13 @@ class WeightReader:
         writable: bool = False,
         shares_codebook: bool = True,
         small: bool = False,
+        adds_offsets: bool = False,
     ) -> None:
         self.packing, self.format = packing, packing.format
         self.keeps_subnormals = b.program.f16_subnormals
-        self._small = small and self.keeps_subnormals
-        self.log_shrink = self.format.log_shrink if self._small else 0
+        self._feeds_cores = small and self.keeps_subnormals
+        shrinks = self._feeds_cores and (adds_offsets or not self.format.has_offsets)
+        self.log_shrink = self.format.log_shrink if shrinks else 0
         self.words = b.buffer("w", u32, writable=writable)
         self.rows, self.blocks = b.param("n"), b.param("blocks")
         self._block_stride, self._tile_stride = b.param("block_stride"), b.param("tile_stride")
@@ -118,8 +138,8 @@ class WeightReader:
 
     def decoder(self, part: Index, factor: Value | None = None) -> Decoder:
         """For a run whose words are yet to be loaded."""
-        run = Run(part, self.keeps_subnormals, self.codebook.entry, factor, self._small)
-        return Decoder(self.format, run)
+        run = Run(part, self.keeps_subnormals, self.codebook.entry, factor, self._feeds_cores)
+        return Decoder(self.format, run, small=bool(self.log_shrink))
 
     def exponent_word(self, row: Value) -> Value:
         return self.words[self.exponents_at + (minimum(row, self.rows - 1) >> 2)]
@@ -133,6 +153,29 @@ class WeightReader:
 
     def load(self, field: Field, row: Row, place: RunPlace) -> list[Value]:
         """A run's piece of a field, as words; a smaller field is the low end of one."""
+        piece = self._piece(field, row, place)
+        return piece.trimmed(piece.fetch())
+
+    def fetch_runs(self, rows: Sequence[Row], place: RunPlace) -> list[Value]:
+        """Load a run of each row, for `decoders_of`. Nothing waits for these words until then."""
+        pieces = (self._piece(field, row, place) for row in rows for field in self.format.fields)
+        return [word for piece in pieces for word in piece.fetch(by_pointer=True)]
+
+    def decoders_of(
+        self,
+        words: Sequence[Value],
+        rows: Sequence[Row],
+        place: RunPlace,
+        factors: Sequence[Value | None],
+    ) -> list[Decoder]:
+        decoders, rest = [self.decoder(place.part, it) for it in factors], iter(words)
+        for decoder, row in zip(decoders, rows, strict=True):
+            for field in self.format.fields:
+                piece = self._piece(field, row, place)
+                decoder.run.words[field.name] = piece.trimmed(list(islice(rest, piece.length)))
+        return decoders
+
+    def _piece(self, field: Field, row: Row, place: RunPlace) -> "Piece":
         height, placement = self.packing.layout.tile_rows, self.packing.placements[field.name]
         # Rows of one tile share all their arithmetic, and differ by a constant.
         further = row.further * placement.row_stride
@@ -141,16 +184,43 @@ class WeightReader:
             first_row, further = row.number, 0
         down = minimum(first_row // height, (self.rows - 1) // height)
         tile = minimum(place.block, self.blocks - 1) * self._block_stride + down * self._tile_stride
-        at, unit = self.packing.address(field, tile, first_row, place.part), placement.alignment
-        if unit >= 4:
-            view = self.words.view(Type("u32", unit // 4))
-            return [
-                word for i in range(field.size // unit) for word in view[at + (further // unit + i)]
-            ]
-        first, shift = at // (4 // unit) + further // 4, at % (4 // unit) * (8 * unit)
-        if field.size == unit:
-            return [self.words[first] >> shift]
-        words = [self.words[first + i] for i in range(-(-field.size // 4) + 1)]
+        at = self.packing.address(field, tile, first_row, place.part)
+        return Piece(self.words, field.size, placement, at, further)
+
+
+class Piece(NamedTuple):
+    """A run's piece of a field, `further` bytes after `at` units of its alignment."""
+
+    words: Memory
+    size: int
+    placement: Placement
+    at: Value
+    further: int
+
+    @property
+    def length(self) -> int:
+        """In words, wherever it starts."""
+        unit = self.placement.alignment
+        return -(-self.size // 4) + (unit < min(self.size, 4))
+
+    def fetch(self, by_pointer: bool = False) -> list[Value]:
+        """Load them. With `by_pointer`, a run's fields share their addresses."""
+        at, unit = self.at, self.placement.alignment
+        if unit < 4:
+            first = at // (4 // unit) + self.further // 4
+            return [self.words[first + i] for i in range(self.length)]
+        view, start = self.words.view(Type("u32", unit // 4)), min(self.placement.starts) // unit
+        steps = [self.further // unit + i for i in range(self.size // unit)]
+        loads = (view.at_sum(at - start, start + i) if by_pointer else view[at + i] for i in steps)
+        return [word for it in loads for word in it]
+
+    def trimmed(self, words: Sequence[Value]) -> list[Value]:
+        """The same, moved down to its first byte."""
+        if (unit := self.placement.alignment) >= 4:
+            return list(words)
+        shift = self.at % (4 // unit) * (8 * unit)
+        if self.size == unit:
+            return [words[0] >> shift]
         # Two shifts, since one of 32 is undefined.
         return [low >> shift | high << 1 << 31 - shift for low, high in pairwise(words)]
 

@@ -29,7 +29,7 @@ from anygemm.kernels.matmul.parts.spans import (
     span_bytes,
     sum_bytes,
 )
-from anygemm.kernels.matmul.parts.weights import KRange, RunPlace, WeightReader
+from anygemm.kernels.matmul.parts.weights import KRange, Row, RunPlace, WeightReader
 from anygemm.lang import (
     Builder,
     Memory,
@@ -45,7 +45,6 @@ from anygemm.lang import (
     subgroup_shuffle,
     typed,
     u32,
-    vector,
     when,
 )
 
@@ -124,10 +123,12 @@ class OneToken(MatrixKernel):
         first, count = b.subgroup * b.param("items"), row_tiles * k_tiles
         stop, side = minimum(first + b.param("items"), count), fragments.lane_in_row(lane)
 
-        def load(tile: Value, k_tile: Value) -> list[Value]:
+        def runs_of(tile: Value, k_tile: Value) -> tuple[list[Row], RunPlace]:
             place = RunPlace.of(w.format, share.first + k_tile, self.lanes, side)
-            rows = fragments.rows(lane, (first_tile + tile) * ROWS, 1)
-            return [vector(w.load(field, row, place)) for row in rows for field in w.format.fields]
+            return fragments.rows(lane, (first_tile + tile) * ROWS, 1), place
+
+        def load(tile: Value, k_tile: Value) -> list[Value]:
+            return w.fetch_runs(*runs_of(tile, k_tile))
 
         staged = _StagedToken(self, b, x, w.format, share)
         at = minimum(first, count - 1)
@@ -143,11 +144,9 @@ class OneToken(MatrixKernel):
         partial = b.shared("partial", f32, 2 * self.subgroups * ROWS)
         totals = [Var(typed(0.0, f32)) for _ in range(2)]
         with loop(first, stop) as item:
-            place = RunPlace.of(w.format, share.first + k_tile.value, self.lanes, side)
-            runs = [w.decoder(place.part).run for _ in totals]
-            words = iter([it.value for it in held] or load(tile.value, k_tile.value))
-            for run in runs:
-                run.words = {field.name: list(next(words)) for field in w.format.fields}
+            words = [it.value for it in held] or load(tile.value, k_tile.value)
+            decoders = w.decoders_of(words, *runs_of(tile.value, k_tile.value), [None, None])
+            runs = [decoder.run for decoder in decoders]
             octets, sums, unit = staged.of(k_tile.value)
             done, is_last, more = tile.value, (k_tile.value + 1).eq(k_tiles), item + 1 < stop
             # The last item is fetched again, from the cache, instead of branching.
