@@ -224,8 +224,11 @@ def _on_fragments(name: str, problem: QuantizedMatmul, caps: Caps) -> dict[Choic
     # Half a tile repeats a prologue twice as often, and crowds out the products that run abreast.
     halves = not problem.prologue and decodes_on_matrices(caps)
     costs = {it: cost for it, cost in costs.items() if halves or it.block_n > 8}
-    if problem.prologue and name == OnePass.name:  # so does a whole K tile ahead, in twice the code
-        costs = {it: cost for it, cost in costs.items() if it.ahead < 8 or it.block_m > 2}
+    # A whole K tile ahead doubles the code, which among a model's others only a long K repays.
+    if name == OnePass.name and (problem.prologue or problem.residual) and problem.w.k <= 8192:
+        costs = {
+            it: cost for it, cost in costs.items() if it.ahead < 8 or min(it.block_m, problem.m) > 2
+        }
     return by_time(
         {
             Choice(kernel, splits): time
@@ -238,8 +241,10 @@ def _on_fragments(name: str, problem: QuantizedMatmul, caps: Caps) -> dict[Choic
 def takes_one_token(problem: QuantizedMatmul, caps: Caps) -> bool:
     """Converting x ahead takes a microsecond, which it needs many rows and items to earn back."""
     w, count = problem.w, processors(caps)
-    is_large = w.n > 32 * count and w.n * w.k >= count << (16 if w.n > 64 * count else 18)
-    if _has_large_runs(problem) and w.k <= _HELD_K[0]:
+    is_large = w.n > 32 * count and w.n * w.k >= count << 18
+    if not _has_large_runs(problem):
+        is_large |= w.n > 64 * count and w.n * w.k >= count << 16
+    elif w.k <= _HELD_K[0]:
         is_large &= w.n <= 24 * 16 * count  # in several rounds, such workgroups wait for each other
     return problem.m == 1 and is_large and w.k <= _HELD_K[-1] and decodes_on_matrices(caps)
 
