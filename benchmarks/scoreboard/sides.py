@@ -9,6 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
+from math import ceil
+from timeit import timeit
 from typing import Any, NamedTuple
 
 from anygemm.measure.timing import WARM_UP, Timer, median_seconds
@@ -26,6 +28,7 @@ class Entry(NamedTuple):
     bound: float
     variant: str = ""
     version: str = ""
+    span: float = 0.0  # the least seconds that its samples cover
 
 
 class Pace(NamedTuple):
@@ -45,6 +48,10 @@ def time_sides(
     work = partial(_work, prepare, sides, pace, options)
     for first in range(0, len(items), options.at_once):
         yield from shared_out(work, items[first : first + options.at_once], os.cpu_count() or 1)
+
+
+def _rounds_in_span(entry: Entry) -> int:
+    return ceil(entry.span / timeit(entry.timer, number=1)) if entry.span else 0
 
 
 def _work(
@@ -68,9 +75,8 @@ def _work(
                 for number, own in enumerate(by_case.values()):
                     lead = WARM_UP if first and not number else pace.lead
                     timers = [it.timer for it in own]
-                    times = median_seconds(
-                        timers, *((0.0, 3) if options.tiny else (lead, pace.rounds))
-                    )
+                    rounds = max(pace.rounds, *map(_rounds_in_span, own))
+                    times = median_seconds(timers, *((0.0, 3) if options.tiny else (lead, rounds)))
                     seconds.update(zip(map(id, own), times, strict=True))
         return [
             Reading(it.case, it.side, seconds[id(it)], it.variant, it.error(), it.bound, it.version)

@@ -19,6 +19,7 @@ from benchmarks.scoreboard.sides import Entry, Pace, time_sides
 CUBLAS = "cuBLAS"
 PEER_BOUNDS = {"f32": 1e-4, "f16": 3e-2}  # its sums may be long, or partly in f16
 SQUARE = Shape(4096, 4096, 4096)
+SQUARE_SPAN = 1.0  # seconds; at its power limit, an H200's clock wanders by a tenth within one
 SHAPES = (
     SQUARE,
     Shape(1, 8192, 8192),
@@ -50,9 +51,10 @@ def prepare(options: Options, share: Sequence[list], stack: ExitStack) -> Iterat
         rng, dtype = np.random.default_rng(shape[:3]), DTYPES.get(case["type"], np.float32)
         a, b = (rng.standard_normal(size, np.float32).astype(dtype) for size in shape.sizes[:2])
         count = 2 if options.tiny else 4 if shape.work > 1e10 else 16
-        yield our_entry(case, OURS, shape, a, b, count, options.kernel)
+        span = SQUARE_SPAN if shape == SQUARE else 0.0
+        yield our_entry(case, OURS, shape, a, b, count, options.kernel)._replace(span=span)
         if not options.ours:
-            yield peer_entry(case, a, b, count)
+            yield peer_entry(case, a, b, count)._replace(span=span)
 
 
 def peer_entry(case: Case, a: NDArray, b: NDArray, count: int) -> Entry:
