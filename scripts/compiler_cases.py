@@ -71,6 +71,8 @@ def pipelined(device: ag.Device) -> None:
     with suppress(KernelError):
         for k in (64, 1000):
             dense(device, "float16", 1000, 1000, k, kernel="pipelined")
+        large = ag.empty((4096, 4096), np.float16, device)  # an array is cut too small for bands
+        ag.explain(large, large, kernel="pipelined")
 
 
 def convolution(device: ag.Device, dtype: str, groups: int) -> None:

@@ -47,6 +47,14 @@ def test_every_block_under_a_split_with_an_odd_number_of_steps(monkeypatch, shap
     assert_product(guarded(simulated("nvidia"), a, b, kernel="pipelined"), a, b)
 
 
+@pytest.mark.parametrize("m", [40, 256, 264])
+def test_bands_reach_every_block_even_if_the_last_is_short(monkeypatch, m):
+    kernel = Pipelined(64, 64, caps_of(DEVICE).tiles[1], 32, 4, 4, band=2)
+    monkeypatch.setitem(dense_rules.CANDIDATES, "pipelined", lambda *_: [Choice(kernel)])
+    a, b = gaussian(2, m, 72, dtype="f2"), gaussian(2, 72, 136, dtype="f2")
+    assert_product(guarded(simulated("nvidia"), a, b, kernel="pipelined"), a, b)
+
+
 @pytest.mark.parametrize("view", [np.s_[:, 1:17], np.s_[::-1, :16], np.s_[:, ::2]])
 def test_other_operands_are_refused_by_name_and_served_by_default(view):
     whole, b = gaussian(16, 32, dtype="f2"), gaussian(16, 16, dtype="f2")

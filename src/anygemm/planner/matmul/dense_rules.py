@@ -68,14 +68,17 @@ _MATRIX_UNALIGNED: _Costs = {
 }
 # The same, and then `ahead` and `early`, fitted to 40 shapes. The largest block's time turns by a
 # tenth on how NVIDIA's compiler orders its loop: time it again after any change to the kernel.
+_LARGEST = 256, 128, 8, 8, 64, 2, 1, 0
 _PIPELINED: _Costs = {
-    (256, 128, 8, 8, 64, 2, 1, 0): Cost(0.0, 18.51, 170),
+    _LARGEST: Cost(0.0, 18.51, 170),
     (128, 128, 4, 4, 64, 2, 2, 0): Cost(2.85, 8.70, 170, 2),
     (256, 64, 8, 8, 64, 2, 0, 1): Cost(0.0, 10.99, 190),
     (192, 64, 4, 4, 64, 2, 0, 1): Cost(2.38, 6.62, 170, 2),
     (128, 64, 4, 4, 64, 2, 0, 1): Cost(2.00, 5.17, 160, 2),
     (64, 64, 4, 4, 64, 2, 0, 1): Cost(1.03, 4.48, 120, 3),
 }
+# Half an H200's cache. Bands save 2% at 4096³ and 16% at M = 16384, and cost a smaller x 1%.
+_CACHED_BYTES, _BAND = 25_000_000, 8
 _PIPELINED_ONE_STEP: _Costs = {(128, 64, 4, 4, 64, 1): Cost(4.45, 6.63, 60, 4)}
 # As `_DIRECT`, and then `ahead` and `refill`. They are fitted to eight shapes from 512³ to 4096³.
 _REPACKED: _Costs = {
@@ -221,6 +224,8 @@ def _direct(problem: DenseMatmul, caps: Caps) -> dict[Choice, float]:
 
 def _pipelined(problem: DenseMatmul, caps: Caps) -> dict[Choice, float]:
     shapes = _PIPELINED if problem.w.k > Pipelined.block_k else _PIPELINED_ONE_STEP
+    if 2 * problem.m * problem.w.k > _CACHED_BYTES:
+        shapes = {(*it, _BAND) if it == _LARGEST else it: cost for it, cost in shapes.items()}
     narrowest = replace(caps, tiles=tuple(tiles_for(caps, 8)[:1]))
     return _on_cores(Pipelined, shapes, problem, narrowest)
 

@@ -150,11 +150,12 @@ class Pipelined(DenseOnCores):
 
     name = "pipelined"
     use = "multiplies aligned f16 with the fewest instructions, if x lies along K and w along N"
-    ranges: ClassVar = {"buffers": (1, 2), "ahead": PREFETCH, "early": SWITCH}
+    ranges: ClassVar = {"buffers": (1, 2), "ahead": PREFETCH, "early": SWITCH, "band": range(65)}
     block_k: int = 64
     buffers: int = 2
     ahead: int = 0  # tiles of w that are in registers before their turn, even across a barrier
     early: int = 0  # 1 loads w a step before it is stored, for steps shorter than memory's latency
+    band: int = 0  # blocks of tokens that go through all of w before the next start; 0 is all
 
     @property
     def along_k(self) -> tuple[bool, bool]:
@@ -188,6 +189,15 @@ class Pipelined(DenseOnCores):
             return b.subgroup * self.height, typed(0, u32)
         return super().corner(b)
 
+    def _banded(self, b: Builder) -> tuple[Value, Value, Value]:
+        """Workgroups that run together share a band's x. Each band turns back over the last's w."""
+        down, across, item = b.workgroup
+        tall, wide = (b.param("m") - 1) // self.block_m + 1, (b.param("n") - 1) // self.block_n + 1
+        band, within = divmod(down + across * tall, wide * self.band)
+        across, down = divmod(within, minimum(tall - band * self.band, self.band))
+        across = select((band & 1).eq(1), wide - 1 - across, across)
+        return band * self.band + down, across, item
+
     def fault(self) -> str | None:
         tile, lines = self.tile, self.lines_at_once
         if fault := order_refusal(tile):
@@ -209,6 +219,8 @@ class Pipelined(DenseOnCores):
         return self.strip.fault()
 
     def trace(self, b: Builder, operands: DenseOperands) -> None:
+        if self.band:
+            b.workgroup = self._banded(b)
         block, tile = Block(b, self, operands), self.tile
         shared = b.shared("w_tiles", u32x4, self.shared_bytes // 16)
         first_k = block.last_k if operands.x.ragged else block.first_k
