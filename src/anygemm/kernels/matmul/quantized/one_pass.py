@@ -91,7 +91,9 @@ class OnePass(MatrixKernel):
     def trace(self, b: Builder, operands: Operands) -> None:
         assert operands.x is not None
         fragments, lane = Fragments.of(self.tile), b.lane
-        w = WeightReader(b, operands.packing, small=lies_by_fours(self.tile), adds_offsets=True)
+        # In blocks of 32 an offset often cancels a code exactly, and would not if added apart.
+        apart = operands.packing.format.block > 32
+        w = WeightReader(b, operands.packing, small=lies_by_fours(self.tile), adds_offsets=apart)
         x = (JoiningReader if operands.x.post_norm else InputReader)(b, operands.x)
         y = OutputWriter(b, operands.y)
         first_token, first_row = b.workgroup[0] * self.block_m, b.workgroup[1] * self.block_n
