@@ -78,11 +78,12 @@ class TestTransfers:
         finish()
         np.testing.assert_array_equal(found, data)
 
-    def test_small_writes_do_not_wait(self, bench):
+    def test_small_writes_do_not_wait_until_the_ring_comes_round(self, bench):
         waits = bench.watch("vkWaitSemaphores")
-        buffers = [bench.filled(word) for word in range(20)]
+        words = list(range(staging.SLOTS * staging.SLOT_BYTES // BYTES))
+        buffers = [bench.filled(word) for word in words]
         assert not waits
-        assert [bench.word(buffer) for buffer in buffers] == list(range(20))
+        assert [bench.word(buffer) for buffer in buffers] == words
 
     def test_a_read_ends_with_a_barrier_for_the_host(self, bench):
         barriers = bench.watch("vkCmdPipelineBarrier")

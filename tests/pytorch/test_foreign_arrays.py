@@ -1,5 +1,6 @@
 """Every function takes other libraries' arrays, through the array protocol or DLPack."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -67,7 +68,6 @@ def test_ids_and_bytes(kind):
     ("kind", "remedy"),
     [
         (lambda a: torch.tensor(a, requires_grad=True), r"\.detach\(\)"),
-        (lambda a: OnlyDLPack(torch.tensor(a).bfloat16()), r"\.float\(\)"),
         (lambda a: torch.tensor(a).to("meta"), "on the CPU"),
         (lambda a: (torch.tensor(a) * 1j).conj().imag, "resolve_neg"),
     ],
@@ -76,6 +76,21 @@ def test_refusals_name_the_remedy(kind, remedy):
     for call in CALLS.values():
         with pytest.raises(ArgumentError, match=remedy):
             call(kind)
+
+
+@pytest.mark.parametrize("name", ["asarray", "matmul", "linear"])
+def test_bfloat16_by_dlpack_alone_is_read_where_numpy_can(name):
+    def only_dlpack(a):
+        return OnlyDLPack(torch.tensor(a).bfloat16())
+
+    expected = CALLS[name](lambda a: a.astype(ml_dtypes.bfloat16))
+    try:
+        np.from_dlpack(only_dlpack(X))
+    except (RuntimeError, BufferError):  # only newer releases let ml_dtypes register its types
+        with pytest.raises(ArgumentError, match=r"\.float\(\)"):
+            CALLS[name](only_dlpack)
+    else:
+        assert np.array_equal(CALLS[name](only_dlpack), expected)
 
 
 def test_bfloat16_comes_from_pytorch_and_goes_back_by_as_tensor():
