@@ -78,19 +78,20 @@ def test_refusals_name_the_remedy(kind, remedy):
             call(kind)
 
 
-@pytest.mark.parametrize("name", ["asarray", "matmul", "linear"])
-def test_bfloat16_by_dlpack_alone_is_read_where_numpy_can(name):
+def test_bfloat16_by_dlpack_alone_is_read_where_numpy_can():
     def only_dlpack(a):
         return OnlyDLPack(torch.tensor(a).bfloat16())
 
-    expected = CALLS[name](lambda a: a.astype(ml_dtypes.bfloat16))
     try:
         np.from_dlpack(only_dlpack(X))
     except (RuntimeError, BufferError):  # only newer releases let ml_dtypes register its types
-        with pytest.raises(ArgumentError, match=r"\.float\(\)"):
-            CALLS[name](only_dlpack)
+        for call in CALLS.values():
+            with pytest.raises(ArgumentError, match=r"\.float\(\)"):
+                call(only_dlpack)
     else:
-        assert np.array_equal(CALLS[name](only_dlpack), expected)
+        for name in CALLS.keys() - {"weight"}:  # which takes F32's own bytes
+            expected = CALLS[name](lambda a: a.astype(ml_dtypes.bfloat16).astype(np.float32))
+            assert np.array_equal(CALLS[name](only_dlpack), expected), name
 
 
 def test_bfloat16_comes_from_pytorch_and_goes_back_by_as_tensor():
